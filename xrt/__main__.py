@@ -1,0 +1,3 @@
+from xrt.cli.main import app
+
+app(prog_name="xrt")

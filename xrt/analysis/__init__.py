@@ -1,0 +1,1 @@
+"""Statistics on stored results: Arrow in, Arrow out."""

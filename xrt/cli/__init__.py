@@ -1,0 +1,1 @@
+"""The commands. They hold no logic of their own."""

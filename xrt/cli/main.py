@@ -1,0 +1,98 @@
+"""The `xrt` command. Each command imports what it needs itself, so `--help` and `show` stay light."""
+
+import json
+import sys
+from typing import Annotated, NoReturn
+
+import typer
+
+from xrt.cli import cluster, exits
+from xrt.report import text
+from xrt.version import VERSION
+
+app = typer.Typer(
+    no_args_is_help=True, add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False
+)
+app.add_typer(cluster.app, name="cluster")
+
+ConfigName = Annotated[str, typer.Argument(metavar="CONFIG", help="A name from `xrt list`, or a YAML file.")]
+Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Such as pod.hosts=4.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"xrt {VERSION}")
+        raise typer.Exit
+
+
+@app.callback()
+def main(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    """Measure and check a multi-host TPU pod from one Ray job."""
+
+
+@app.command()
+def run(config: ConfigName, overrides: Overrides = None) -> NoReturn:
+    """Run a config on a pod and store the results.
+
+    Exits with 0 if it passed, 1 if a check or gate failed, 2 on bad input, and 3 if it could not finish.
+    """
+    from xrt import api
+    from xrt.report.summary import outcome, print_summary
+
+    exits.stop_on_signals()
+    with exits.plain_errors():
+        result = api.run(config, overrides or [])
+        print_summary(result, text.console())
+    print(json.dumps(outcome(result)), flush=True)
+    sys.exit(exits.FOR_STATUS[result.status])
+
+
+@app.command()
+def plan(config: ConfigName, overrides: Overrides = None, as_json: AsJson = False) -> None:
+    """List a config's cases and their memory, without a pod."""
+    from xrt.config.load import load_config
+    from xrt.orchestrator.plan import describe_plan
+    from xrt.report.listings import print_plan
+
+    with exits.plain_errors():
+        planned = describe_plan(load_config(config, overrides or []))
+    if as_json:
+        print(json.dumps(planned))
+    else:
+        print_plan(planned, text.console())
+
+
+@app.command()
+def show(
+    path: Annotated[str, typer.Argument(metavar="RUN", help="A run's folder or URI.")],
+    as_json: AsJson = False,
+) -> None:
+    """Summarise a stored run, finished or not."""
+    from xrt.report.summary import print_summary, summarize
+    from xrt.results.run import load_run
+
+    with exits.plain_errors():
+        if as_json:
+            print(json.dumps(summarize(load_run(path))))
+        else:
+            print_summary(load_run(path), text.console())
+
+
+@app.command("list")
+def list_catalogue() -> None:
+    """List the configs, stage kinds and checks."""
+    from xrt.orchestrator.catalogue import describe_catalogue
+    from xrt.report.listings import print_catalogue
+
+    print_catalogue(describe_catalogue(), text.console())
+
+
+def run_pipeline(file: str, config: str) -> NoReturn:
+    """Makes a pipeline file a script: runs it on `config`, with overrides from the command line."""
+    app(["run", config, f"pipeline={file}", *sys.argv[1:]], prog_name="xrt")
+    raise AssertionError("the command always exits")

@@ -1,0 +1,1 @@
+"""The typed config, with its sweeps and units."""

@@ -1,0 +1,113 @@
+"""Reads a config file and its overrides into a `Config`."""
+
+import dataclasses
+import io
+import typing
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import yaml
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from xrt.config.schema import Config, checked
+from xrt.config.shipped import named_configs, named_pipelines
+from xrt.errors import InputError, unknown
+
+# Paths are taken as typed: YAML would read out=2026_01 as the number 202601.
+_PATH_KEYS = ("out", "pipeline")
+
+
+def load_config(source: str | Path, overrides: Sequence[str] = ()) -> Config:
+    """`source` is a YAML file or the name of a shipped config; each override is `key=value`."""
+    path = _find(str(source))
+    raw = _read(path)
+    for override in overrides:
+        _apply(raw, override)
+    _check_keys(OmegaConf.to_container(raw), Config, prefix="")
+    try:
+        config = OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(Config), raw))
+    except OmegaConfBaseException as error:
+        raise InputError(f"{error.full_key or path}: {_first_line(error)}") from None
+    assert isinstance(config, Config)
+    return checked(_with_pipeline_beside(config, path))
+
+
+def _find(source: str) -> Path:
+    path = Path(source).expanduser()
+    if path.exists() and not path.is_dir():
+        return path
+    if source in named_configs():
+        return named_configs()[source]
+    if path.is_dir():
+        raise InputError(f"{source} is a folder; expected a YAML file or the name of a config")
+    if path.suffix or path.name != source:
+        raise InputError(f"the config file {source} does not exist")
+    raise InputError(unknown("config", source, named_configs()))
+
+
+def _read(path: Path) -> DictConfig:
+    try:
+        # As bytes, so that YAML finds the encoding from the byte order mark.
+        stream = io.BytesIO(path.read_bytes())
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from None
+    try:
+        raw = OmegaConf.load(stream)
+    except yaml.YAMLError as error:
+        raise InputError(f"{path} is not valid YAML: {_yaml_problem(error)}") from None
+    except OmegaConfBaseException as error:
+        raise InputError(f"{path}: {error.full_key}: {_first_line(error)}") from None
+    except OSError:  # OmegaConf's way to refuse a file that holds one scalar.
+        raw = OmegaConf.create([])
+    if not isinstance(raw, DictConfig):
+        raise InputError(f"{path} must hold a mapping with keys such as 'pod' and 'stages'")
+    return raw
+
+
+def _apply(raw: DictConfig, override: str) -> None:
+    key, equals, text = override.partition("=")
+    if not equals or not all(key.split(".")):
+        raise InputError(f"expected an override like pod.hosts=4, found '{override}'")
+    try:
+        parsed: Any = OmegaConf.to_container(OmegaConf.from_dotlist([f"value={text}"]))
+        value = parsed["value"]
+        if key in _PATH_KEYS and text != "null" and not isinstance(value, str):
+            value = text
+        OmegaConf.update(raw, key, value, merge=False)
+    except yaml.YAMLError as error:
+        raise InputError(f"cannot read the override '{override}': {_yaml_problem(error)}") from None
+    except (OmegaConfBaseException, ValueError, TypeError, IndexError) as error:
+        raise InputError(f"cannot apply the override '{override}': {_first_line(error)}") from None
+
+
+def _check_keys(given: Any, schema: type, prefix: str) -> None:
+    types = typing.get_type_hints(schema)
+    for name, value in given.items():
+        if name not in types:
+            raise InputError(unknown("key", f"{prefix}{name}", (prefix + known for known in types)))
+        is_section = dataclasses.is_dataclass(types[name])
+        if (is_section or typing.get_origin(types[name]) is dict) and not isinstance(value, Mapping):
+            found = "nothing" if value is None else repr(value)
+            raise InputError(f"{prefix}{name}: expected a mapping of keys to values, found {found}")
+        if is_section:
+            _check_keys(value, types[name], f"{prefix}{name}.")
+
+
+def _with_pipeline_beside(config: Config, path: Path) -> Config:
+    """A relative pipeline file is looked for in the working directory, then beside the config."""
+    beside = path.parent / config.pipeline
+    if config.pipeline in named_pipelines() or Path(config.pipeline).exists() or not beside.is_file():
+        return config
+    return dataclasses.replace(config, pipeline=str(beside))
+
+
+def _yaml_problem(error: yaml.YAMLError) -> str:
+    if isinstance(error, yaml.MarkedYAMLError) and error.problem_mark is not None:
+        return f"line {error.problem_mark.line + 1}: {error.problem}"
+    return _first_line(error)
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).partition("\n")[0]

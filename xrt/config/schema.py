@@ -1,0 +1,110 @@
+"""The typed config. Stages stay raw mappings here; the planner checks them against their kinds."""
+
+import math
+import os
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any
+
+from xrt.config import hardware, values
+from xrt.errors import InputError
+
+DEFAULT_LOCAL_HOSTS = 2
+CLIENTS = ("pjrt",)
+
+
+@dataclass(frozen=True)
+class PodConfig:
+    kind: str = "auto"
+    hosts: int | None = None
+    devices_per_host: int = 2
+    accelerator: str | None = None
+    topology: str | None = None
+    slices: int = 1
+    platform: str = "auto"
+    process_ids: list[int] | None = None
+
+    @property
+    def describes_slice(self) -> bool:
+        return self.accelerator is not None or self.topology is not None or self.slices > 1
+
+    def slice_shape(self) -> hardware.SliceShape | None:
+        """The shape of one slice, where the config alone settles it."""
+        if self.accelerator is None or self.topology is None:
+            return None
+        shapes = hardware.slice_shapes(self.accelerator, self.topology)
+        for shape in shapes:
+            if self.hosts in (None, shape.hosts * self.slices):
+                return shape
+        counts = " or ".join(str(shape.hosts * self.slices) for shape in shapes)
+        raise InputError(f"pod.hosts is {self.hosts}, but {self.slices} x {shapes[0]} has {counts} hosts")
+
+
+@dataclass(frozen=True)
+class RuntimeConfig:
+    client: str | None = None
+
+
+@dataclass(frozen=True)
+class Timeouts:
+    """In seconds."""
+
+    placement: float = 120
+    startup: float = 600
+    case: float = 1800
+
+
+@dataclass(frozen=True)
+class Config:
+    pipeline: str = "bench"
+    out: str | None = None
+    seed: int = 0
+    pod: PodConfig = field(default_factory=PodConfig)
+    runtime: RuntimeConfig = field(default_factory=RuntimeConfig)
+    timeouts: Timeouts = field(default_factory=Timeouts)
+    stages: dict[str, Any] = field(default_factory=dict)
+
+
+def client_name(value: object) -> str:
+    if str(value).lower() == "ifrt":
+        raise ValueError("this version of xrt has no ifrt client; choose pjrt")
+    return values.choice("client", CLIENTS)(value)
+
+
+def checked(config: Config) -> Config:
+    """Checks what types alone cannot, and gives every name its one spelling."""
+    values.parse("seed", values.integer(0), config.seed)
+    if config.out is not None and not config.out.strip():
+        raise InputError("out: expected a folder or a URI, found an empty text")
+    for name, seconds in asdict(config.timeouts).items():
+        if not 0 < seconds < math.inf:
+            raise InputError(f"timeouts.{name}: expected a positive number of seconds, found {seconds:g}")
+    return replace(config, pod=_checked_pod(config.pod), runtime=_checked_runtime(config.runtime))
+
+
+def _checked_runtime(runtime: RuntimeConfig) -> RuntimeConfig:
+    if runtime.client is not None:
+        return RuntimeConfig(values.parse("runtime.client", client_name, runtime.client))
+    use_ifrt = os.environ.get("XLA_USE_IFRT", "").lower() in ("1", "true")
+    return RuntimeConfig(values.parse("XLA_USE_IFRT", client_name, "ifrt" if use_ifrt else "pjrt"))
+
+
+def _checked_pod(pod: PodConfig) -> PodConfig:
+    parsers: dict[str, Any] = {
+        "kind": values.choice("pod kind", ("auto", "local", "slice", "nodes")),
+        "platform": values.choice("platform", ("auto", "tpu", "cpu")),
+        "hosts": values.integer(1),
+        "devices_per_host": values.integer(1),
+        "slices": values.integer(1),
+        "accelerator": hardware.accelerator,
+        "topology": values.topology,
+    }
+    given = {name: value for name, value in asdict(pod).items() if name in parsers and value is not None}
+    pod = replace(pod, **{name: values.parse(f"pod.{name}", parsers[name], given[name]) for name in given})
+    if pod.kind in ("local", "nodes") and pod.describes_slice:
+        raise InputError(
+            f"pod.accelerator, pod.topology and pod.slices describe a slice, but pod.kind is {pod.kind}"
+        )
+    pod.slice_shape()
+    if pod.process_ids is not None and sorted(pod.process_ids) != list(range(len(pod.process_ids))):
+        raise InputError(f"pod.process_ids: expected each of 0 to hosts - 1 once, found {pod.process_ids}")
+    return pod

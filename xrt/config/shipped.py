@@ -1,0 +1,21 @@
+"""Finds the configs and pipelines that ship with xrt."""
+
+from pathlib import Path
+
+PACKAGE = Path(__file__).resolve().parents[1]
+# A wheel holds conf/ and pipelines/ inside the package; a checkout holds them beside it.
+_ROOT = PACKAGE if (PACKAGE / "conf").is_dir() else PACKAGE.parent
+CONF = _ROOT / "conf"
+
+
+def named_configs() -> dict[str, Path]:
+    return {path.stem: path for path in sorted(CONF.glob("*.yaml"))}
+
+
+def named_pipelines() -> dict[str, Path]:
+    return {path.stem: path for path in sorted((_ROOT / "pipelines").glob("*.py"))}
+
+
+def describe_config(path: Path) -> str:
+    """A shipped config opens with a comment that says what it is for."""
+    return path.read_text(encoding="utf-8").splitlines()[0].removeprefix("# ")

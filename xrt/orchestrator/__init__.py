@@ -1,0 +1,1 @@
+"""Plans the cases and drives a gang through them."""

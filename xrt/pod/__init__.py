@@ -1,0 +1,1 @@
+"""Reserves hosts and keeps a gang of actors on them. The only user of Ray."""

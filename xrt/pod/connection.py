@@ -1,0 +1,80 @@
+"""Connects the driver to the Ray cluster that holds the pod."""
+
+import contextlib
+import logging
+import os
+import signal
+import socket
+import threading
+from collections.abc import Iterator
+from urllib.parse import urlsplit
+
+import ray
+from ray._private import ray_constants, services
+
+from xrt.config.schema import PodConfig
+from xrt.errors import InputError
+from xrt.pod.embedded import embedded_ray
+from xrt.pod.errors import PodError
+from xrt.results.tables import Finding
+
+LOCAL_HOST_RESOURCE = "xrt_host"
+_CONNECT_SECONDS = 10
+
+
+def in_ray_job() -> bool:
+    return "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ
+
+
+@contextlib.contextmanager
+def connect(pod: PodConfig) -> Iterator[None]:
+    """A connection that the user made is used, and left open."""
+    with contextlib.ExitStack() as stack:
+        if pod.kind == "local":
+            cluster = stack.enter_context(embedded_ray())
+            cluster.start_head({LOCAL_HOST_RESOURCE: pod.hosts or 1})
+            stack.enter_context(_driver(cluster.address))
+        elif not ray.is_initialized():
+            stack.enter_context(_driver(_cluster_address(pod)))
+        yield
+
+
+def _cluster_address(pod: PodConfig) -> str:
+    given = os.environ.get("RAY_ADDRESS") or "auto"
+    if "://" in given:
+        raise InputError(
+            f"RAY_ADDRESS is {given}, which a driver cannot join. Use `ray job submit`, "
+            "or set it to the head's HOST:PORT, or set pod.kind=local."
+        )
+    try:
+        address = services.canonicalize_bootstrap_address_or_die(given)
+    except ConnectionError:
+        raise InputError(
+            f"a pod of kind {pod.kind} needs a Ray cluster, and none is attached. Use `ray job submit` "
+            "or set RAY_ADDRESS; `xrt cluster sim` starts a simulated slice."
+        ) from None
+    except ValueError as error:
+        raise InputError(f"RAY_ADDRESS is {given}, which is not a Ray address: {error}") from None
+    # Ray itself would retry a dead address for many minutes.
+    head = urlsplit(f"//{address}")
+    try:
+        socket.create_connection((head.hostname, head.port or 0), _CONNECT_SECONDS).close()
+    except OSError as error:
+        raise PodError(Finding("no_pod", f"no Ray cluster answers at {address}: {error}")) from None
+    return str(address)
+
+
+@contextlib.contextmanager
+def _driver(address: str) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        if threading.current_thread() is threading.main_thread():
+            # Ray puts in a handler of its own, and never takes it out.
+            stack.callback(signal.signal, signal.SIGTERM, signal.getsignal(signal.SIGTERM))
+        # Under `uv run`, Ray would build each host a new environment, and can hang doing so.
+        ray_constants.RAY_ENABLE_UV_RUN_RUNTIME_ENV = False
+        stack.callback(ray.shutdown)
+        try:
+            ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
+        except (ConnectionError, RuntimeError) as error:
+            raise PodError(Finding("no_pod", f"cannot join the Ray cluster at {address}: {error}")) from None
+        yield

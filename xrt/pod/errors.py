@@ -1,0 +1,11 @@
+"""How a pod fails."""
+
+from xrt.results.tables import Finding
+
+
+class PodError(Exception):
+    """The pod could not be had, or could not go on. Commands exit with 3."""
+
+    def __init__(self, *findings: Finding) -> None:
+        super().__init__("\n".join(finding.message for finding in findings))
+        self.findings = findings

@@ -1,0 +1,204 @@
+"""A gang: one actor on each host, joined by `jax.distributed`. It lives or dies whole."""
+
+import json
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import pyarrow as pa
+from ray.util.tpu import get_tpu_coordinator_env_vars
+
+from xrt.config.schema import Config
+from xrt.errors import InputError
+from xrt.pod import rollcall
+from xrt.pod.actors import Actors, Deadline, deadline
+from xrt.pod.errors import PodError
+from xrt.pod.host import Roster
+from xrt.pod.reservation import Reservation, Seat
+from xrt.pod.subsets import Place, choose_hosts
+from xrt.results.tables import Finding, from_ipc
+from xrt.runtime.startup import Backend, Membership
+from xrt.stages.arrays import Index, Layout, LocalParts
+from xrt.stages.case import Case
+
+_LEAVE_SECONDS = 30
+# JAX's own limits fall after ours, so that the driver, which can name a host, speaks first.
+_MARGIN_SECONDS = 60
+
+
+class Gang:
+    """Call `roll_call`, then `join`, run cases, then `leave`. Always call `kill`."""
+
+    def __init__(self, reservation: Reservation, config: Config, attempt: int) -> None:
+        self._reservation, self._config, self._attempt = reservation, config, attempt
+        self.seats = reservation.seats
+        self.platform = reservation.platform
+        self._process_ids = config.pod.process_ids or list(range(len(self.seats)))
+        if len(self._process_ids) != len(self.seats):
+            raise InputError(f"pod.process_ids has {len(self._process_ids)} ids for {len(self.seats)} hosts")
+        self._startup = deadline("timeouts.startup", config.timeouts.startup)
+        self._actors = Actors(reservation, [self._variables(seat) for seat in self.seats])
+        self._answers: dict[int, dict[str, Any]] = {}
+        self._backends: dict[int, Backend] = {}
+
+    def roll_call(self) -> None:
+        """Every host has finished its imports before any waits for another."""
+        self._answers = self._actors.call_all("roll_call", doing="while starting", limit=self._startup)
+        self._actors.logs = {host: answer["log"] for host, answer in self._answers.items()}
+        setups = {host: answer["versions"] | answer["flags"] for host, answer in self._answers.items()}
+        if findings := rollcall.mismatches(
+            setups, rollcall.versions() | rollcall.flags(), self._actors.names
+        ):
+            raise PodError(*findings)
+        if self.platform == "tpu":
+            self._confirm_chips()
+
+    def join(self) -> None:
+        doing, limit = "while starting JAX", self._startup
+        leader = self.seats[self._process_ids.index(0)]
+        endpoints = self._actors.call("free_endpoint", {leader.host: [leader.node.address]}, doing, limit)
+        members = {seat.host: [self._membership(seat, endpoints[leader.host])] for seat in self.seats}
+        self._backends = self._actors.call("join", members, doing, limit)
+        if findings := confirm_backends(
+            self._backends, self._actors.names, self.platform, self._wanted_devices()
+        ):
+            raise PodError(*findings)
+        jax_ids = [[device.jax_id for device in backend.devices] for backend in self._backends.values()]
+        roster = Roster(
+            self._process_ids, jax_ids, self._attempt, self._config.timeouts.case + _MARGIN_SECONDS
+        )
+        self._actors.call_all("take_roster", roster, doing=doing, limit=limit)
+
+    @property
+    def devices_per_host(self) -> int:
+        return len(self._backends[0].devices)
+
+    def host_rows(self) -> list[dict[str, Any]]:
+        return [
+            {
+                "host": seat.host,
+                "slice": seat.slice,
+                "worker_id": seat.node.worker_id,
+                "process_index": self._backends[seat.host].process_index,
+                "hostname": seat.node.hostname,
+                "address": seat.node.address,
+                "node_id": seat.node.node_id,
+                "pid": self._answers[seat.host]["pid"],
+                "platform": self._backends[seat.host].platform,
+                "versions": json.dumps(self._answers[seat.host]["versions"]),
+                "flags": json.dumps(self._answers[seat.host]["flags"]),
+            }
+            for seat in self.seats
+        ]
+
+    def device_rows(self) -> list[dict[str, Any]]:
+        held = [(host, device) for host, backend in self._backends.items() for device in backend.devices]
+        return [
+            {"host": host, "device": ordinal, **vars(device)} for ordinal, (host, device) in enumerate(held)
+        ]
+
+    def choose_hosts(self, count: int) -> list[int]:
+        def corner(backend: Backend) -> tuple[int, ...] | None:
+            return min((device.coords for device in backend.devices if device.coords), default=None)
+
+        return choose_hosts(
+            [Place(seat.slice, corner(self._backends[seat.host])) for seat in self.seats], count
+        )
+
+    def index_maps(
+        self, hosts: Sequence[int], layouts: Mapping[str, Layout]
+    ) -> dict[int, dict[str, set[Index]]]:
+        arguments = dict.fromkeys(hosts, (hosts, layouts))
+        return self._actors.call("index_map", arguments, "while laying out inputs", self._case_deadline())
+
+    def run_case(self, case: Case, inputs: Mapping[int, Mapping[str, LocalParts]]) -> dict[str, pa.Table]:
+        """Runs on the hosts that `inputs` names, and gathers their tables."""
+        hosts = list(inputs)
+        arguments = {host: (case, hosts, inputs[host]) for host in hosts}
+        answers = self._actors.call(
+            "run_case", arguments, f"during stage {case.stage}", self._case_deadline()
+        )
+        return {
+            table: pa.concat_tables([from_ipc(answer[table]) for answer in answers.values()])
+            for table in answers[hosts[0]]
+        }
+
+    def leave(self) -> None:
+        self._actors.call_all(
+            "leave", doing="while shutting down", limit=deadline("shutdown", _LEAVE_SECONDS)
+        )
+
+    def kill(self) -> None:
+        self._actors.kill()
+
+    def _case_deadline(self) -> Deadline:
+        return deadline("timeouts.case", self._config.timeouts.case)
+
+    def _variables(self, seat: Seat) -> dict[str, str]:
+        variables = {
+            "RAY_worker_niceness": "0",  # Ray's default of 15 lets anything else disturb a timing.
+            "RAY_EXPERIMENTAL_NOSET_TPU_VISIBLE_CHIPS": "1",  # A host holds all its chips.
+        }
+        if (slices := self._config.pod.slices) > 1:
+            variables |= get_tpu_coordinator_env_vars(self.seats[0].node.address, slices, seat.slice)
+        return variables
+
+    def _membership(self, seat: Seat, coordinator: str) -> Membership:
+        return Membership(
+            coordinator=coordinator,
+            address=seat.node.address,
+            processes=len(self.seats),
+            process_id=self._process_ids[seat.host],
+            platform=self.platform,
+            cpu_devices=self._config.pod.devices_per_host,
+            timeout_seconds=self._startup.left + _MARGIN_SECONDS,
+        )
+
+    def _wanted_devices(self) -> int | None:
+        if self.platform == "cpu":
+            return self._config.pod.devices_per_host
+        return self._reservation.shape.devices_per_host if self._reservation.shape else None
+
+    def _confirm_chips(self) -> None:
+        """Before libtpu starts, since without chips it asks metadata servers and fails obscurely."""
+        bare = [host for host, answer in self._answers.items() if not answer["tpu_chips"]]
+        if len(bare) == len(self.seats):
+            raise InputError(
+                f"a TPU was asked for, but all {len(bare)} hosts have only a CPU. "
+                "On a simulated slice, set pod.platform=cpu."
+            )
+        if bare:
+            names = self._actors.names
+            raise PodError(*(Finding("mismatch", f"{names[host]} has no TPU chips", host) for host in bare))
+        if (
+            "libtpu" not in self._answers[0]["versions"]
+            and "TPU_LIBRARY_PATH" not in self._answers[0]["flags"]
+        ):
+            raise InputError(
+                "a TPU was asked for, but the hosts have no libtpu; install xrt with its tpu extra"
+            )
+
+
+def confirm_backends(
+    backends: Mapping[int, Backend], names: Mapping[int, str], platform: str, per_host: int | None
+) -> list[Finding]:
+    """Without `per_host`, hosts need only agree with each other."""
+    if per_host is None:
+        ((per_host, _),) = Counter(len(backend.devices) for backend in backends.values()).most_common(1)
+
+    def own_fault(backend: Backend) -> str | None:
+        if backend.platform != platform:
+            return f"runs on {backend.platform}, but {platform} was asked for"
+        if len(backend.devices) != per_host:
+            return f"has {len(backend.devices)} devices, expected {per_host}"
+        return None
+
+    faults = {host: fault for host, backend in backends.items() if (fault := own_fault(backend))}
+    total = per_host * len(backends)
+    # One host that is short of a device changes what all of them see, so this is asked second.
+    faults = faults or {
+        host: f"sees {backend.device_count} devices in the pod, expected {total}"
+        for host, backend in backends.items()
+        if backend.device_count != total
+    }
+    return [Finding("mismatch", f"{names[host]} {fault}", host) for host, fault in faults.items()]

@@ -1,0 +1,102 @@
+"""The actor that runs on each host."""
+
+import functools
+import os
+import socket
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import ray
+import ray.util.tpu
+from ray._common.network_utils import build_address
+from ray._private.accelerators.tpu import wait_for_tpu_vfio_ready
+
+from xrt.pod import rollcall
+from xrt.results.tables import make_table, to_ipc
+from xrt.runtime import startup
+from xrt.stages.arrays import Index, Layout, LocalParts
+from xrt.stages.case import KINDS, Case
+from xrt.stages.group import Group
+from xrt.stages.loop import Bench
+
+# Methods in this group answer while the host is busy with a case.
+WATCH_GROUP = "watch"
+
+
+@dataclass(frozen=True)
+class Roster:
+    """Who is who, indexed by host. None of these numberings need agree with another."""
+
+    process_ids: Sequence[int]
+    jax_ids: Sequence[Sequence[int]]
+    attempt: int
+    barrier_seconds: float
+
+
+class Host:
+    def __init__(self, host: int) -> None:
+        self._host = host
+
+    def roll_call(self) -> dict[str, Any]:
+        """Plain data, which a driver can read even when this host runs other code."""
+        return {
+            "versions": rollcall.versions(),
+            "flags": rollcall.flags(),
+            "pid": os.getpid(),
+            "tpu_chips": ray.util.tpu.get_num_tpu_chips_on_node(),
+            "log": ray._private.worker.global_worker.get_err_file_path(),
+        }
+
+    @ray.method(concurrency_group=WATCH_GROUP)
+    def ping(self) -> None:
+        pass
+
+    def free_endpoint(self, address: str) -> str:
+        with socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET) as probe:
+            probe.bind((address, 0))
+            return str(build_address(address, probe.getsockname()[1]))
+
+    def join(self, member: startup.Membership) -> startup.Backend:
+        if member.platform == "tpu":
+            # Chips stay busy for seconds after their last user is killed, and libtpu does not retry.
+            wait_for_tpu_vfio_ready()
+        return startup.join(member)
+
+    def take_roster(self, roster: Roster) -> None:
+        self._roster = roster
+
+    def index_map(self, hosts: Sequence[int], layouts: Mapping[str, Layout]) -> dict[str, set[Index]]:
+        """The parts of each array that this host's devices hold."""
+        group = self._group(hosts)
+        return {name: set(group.index_map(layout).values()) for name, layout in layouts.items()}
+
+    def run_case(
+        self, case: Case, hosts: Sequence[int], inputs: Mapping[str, LocalParts]
+    ) -> dict[str, bytes]:
+        bench = Bench(startup.get_client(case.client), self._group(hosts), case.seed, inputs)
+        measured = bench.measure(functools.partial(KINDS[case.kind].run, case.typed_params()))
+        shared = {
+            "case_id": case.id,
+            "stage": case.stage,
+            "client": case.client,
+            "hosts": case.hosts,
+            "host": self._host,
+            "attempt": self._roster.attempt,
+        }
+        return {name: to_ipc(make_table(name, rows, **shared)) for name, rows in vars(measured).items()}
+
+    def leave(self) -> None:
+        startup.leave()
+
+    def _group(self, hosts: Sequence[int]) -> Group:
+        roster = self._roster
+        ordinals = {
+            jax_id: ordinal for ordinal, jax_id in enumerate(i for ids in roster.jax_ids for i in ids)
+        }
+        devices = startup.devices_by_id([jax_id for host in hosts for jax_id in roster.jax_ids[host]])
+        process_ids = [roster.process_ids[host] for host in hosts]
+        return Group(
+            {device: ordinals[device.id] for device in devices},
+            startup.barrier_among(process_ids, roster.barrier_seconds),
+        )

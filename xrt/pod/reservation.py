@@ -1,0 +1,181 @@
+"""Gets a placement group with one bundle for each host. This is all that the kinds of pod differ in."""
+
+import contextlib
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import ray
+from ray.util.placement_group import PlacementGroup
+from ray.util.tpu import slice_placement_group
+
+from xrt.config.hardware import SliceShape
+from xrt.config.schema import PodConfig
+from xrt.errors import InputError
+from xrt.pod import slices
+from xrt.pod.connection import LOCAL_HOST_RESOURCE
+from xrt.pod.errors import PodError
+from xrt.pod.nodes import POD_TYPE, SLICE_NAME, Node, live_nodes
+from xrt.results.tables import Finding
+
+_POLL_SECONDS = 0.25
+
+
+@dataclass(frozen=True)
+class Seat:
+    """Where one host runs."""
+
+    host: int
+    slice: int
+    bundle: int
+    node: Node
+
+    def __str__(self) -> str:
+        return f"host {self.host} ({self.node.hostname}, {self.node.address})"
+
+
+@dataclass(frozen=True)
+class Reservation:
+    group: PlacementGroup
+    bundle: dict[str, float]  # What each host holds.
+    seats: tuple[Seat, ...]
+    platform: str
+    shape: SliceShape | None = None
+
+
+class _Wait:
+    """One deadline for the whole placement, which says what was wanted and found when it passes."""
+
+    def __init__(self, seconds: float, say: Callable[[str], None]) -> None:
+        self._seconds, self._say = seconds, say
+        self._deadline = time.monotonic() + seconds
+        self._said: str | None = None
+
+    @property
+    def left(self) -> float:
+        return max(0.0, self._deadline - time.monotonic())
+
+    def announce(self, wanted: str, found: str) -> None:
+        if self._said != found:
+            self._say(f"Waiting up to {self.left:.0f} s for {wanted}; found {found}")
+            self._said = found
+
+    def pause(self, wanted: str, found: str) -> None:
+        if not self.left:
+            raise self.failure(wanted, found)
+        self.announce(wanted, found)
+        time.sleep(min(_POLL_SECONDS, self.left))
+
+    def failure(self, wanted: str, found: str) -> PodError:
+        message = f"wanted {wanted}; after {self._seconds:g} s (timeouts.placement) found {found}"
+        return PodError(Finding("no_pod", message))
+
+
+@contextlib.contextmanager
+def reserve(pod: PodConfig, timeout: float, say: Callable[[str], None]) -> Iterator[Reservation]:
+    reserver = {"local": _reserve_local, "slice": _reserve_slices, "nodes": _reserve_nodes}[pod.kind]
+    with contextlib.ExitStack() as cleanup:
+        yield reserver(pod, _Wait(timeout, say), cleanup)
+
+
+def _reserve_local(pod: PodConfig, wait: _Wait, cleanup: contextlib.ExitStack) -> Reservation:
+    bundle = {LOCAL_HOST_RESOURCE: 1.0}
+    group = ray.util.placement_group([bundle] * (pod.hosts or 1))
+    cleanup.callback(ray.util.remove_placement_group, group)
+    if not group.wait(wait.left):
+        raise wait.failure(f"{pod.hosts} local hosts", "that Ray had not placed them")
+    return Reservation(group, bundle, _seats(group), pod.platform)
+
+
+def _reserve_nodes(pod: PodConfig, wait: _Wait, cleanup: contextlib.ExitStack) -> Reservation:
+    while True:
+        nodes = live_nodes()
+        tpu_nodes = [node for node in nodes if node.tpus] if pod.platform != "cpu" else []
+        on_tpu = bool(tpu_nodes) or pod.platform == "tpu"
+        bundle = {"TPU": float(max((node.tpus for node in nodes), default=0))} if on_tpu else {"CPU": 1.0}
+        # A node without CPUs is Ray's way to say "run nothing here", as on many heads.
+        able = tpu_nodes if on_tpu else [node for node in nodes if node.resources.get("CPU", 0) >= 1]
+        count = pod.hosts or max(1, len(able))
+        wanted = f"{count} nodes with {'their TPUs' if on_tpu else 'a CPU'} free"
+        free = sum(node.has_free(bundle) for node in able)
+        found = (
+            f"{len(able)} with {'TPUs' if on_tpu else 'CPUs'} among {len(nodes)} nodes, {free} of them free"
+        )
+        if able or not on_tpu:
+            break
+        wait.pause(wanted, found)
+
+    if on_tpu and (len({node.slice_name for node in able}) > 1 or count < len(able)):
+        raise InputError("TPU hosts start only as whole slices; use pod.kind=slice, or pod.platform=cpu")
+    group = ray.util.placement_group([bundle] * count, strategy="STRICT_SPREAD")
+    cleanup.callback(ray.util.remove_placement_group, group)
+    if free < count:
+        wait.announce(wanted, found)
+    if not group.wait(wait.left):
+        raise wait.failure(wanted, found)
+    return Reservation(group, bundle, _seats(group), "tpu" if on_tpu else "cpu")
+
+
+def _reserve_slices(pod: PodConfig, wait: _Wait, cleanup: contextlib.ExitStack) -> Reservation:
+    nodes = live_nodes()
+    while (shape := slices.choose_shape(pod, slices.find_slices(nodes))) is None:
+        wait.pause(slices.describe_wanted(pod, None), slices.describe_found(nodes))
+        nodes = live_nodes()
+    wanted = slices.describe_wanted(pod, shape)
+    candidates = [item for item in slices.find_slices(nodes) if item.shape == shape]
+    if sum(item.is_usable for item in candidates) < pod.slices:
+        wait.announce(wanted, slices.describe_found(nodes))
+
+    # Some clusters count each core of a 7x chip as one TPU.
+    per_chip = max(1, candidates[0].nodes[0].tpus // shape.chips_per_host) if candidates else None
+    try:
+        placed = slice_placement_group(
+            shape.topology,
+            shape.generation.ray_name,
+            # A host needs no CPU of Ray's, so CPU tasks on its node cannot hold the slice up.
+            resources_per_bundle={"CPU": 0},
+            num_slices=pod.slices,
+            chips_per_vm=shape.chips_per_host,
+            tpu_resource_per_chip=per_chip,
+            bundle_label_selector=_selectors(shape, pod.slices, candidates),
+            head_reservation_timeout_s=wait.left,
+        )
+    except TimeoutError:
+        raise wait.failure(wanted, slices.describe_found(live_nodes())) from None
+    cleanup.callback(placed.shutdown)
+    group = placed.slice_placement_group
+    assert group is not None
+    # With a host short, Ray leaves the group pending for ever.
+    if not group.wait(wait.left):
+        raise wait.failure(wanted, slices.describe_found(live_nodes()))
+    return Reservation(group, placed.bundle_resources, _seats(group, shape.hosts), pod.platform, shape)
+
+
+def _selectors(
+    shape: SliceShape, count: int, candidates: Sequence[slices.Slice]
+) -> list[dict[str, str]] | None:
+    if shape.hosts == 1:
+        # Ray gives single-host shapes no selector, so they could land on another generation.
+        return [{POD_TYPE: shape.pod_type}] * count
+    usable = [item for item in candidates if item.is_usable]
+    if count <= len(usable) < len(candidates):
+        # Ray takes any slice whose first host is free, even a broken one beside a whole one.
+        return [{SLICE_NAME: item.name} for item in usable[:count] for _ in range(shape.hosts)]
+    return None
+
+
+def _seats(group: PlacementGroup, hosts_per_slice: int | None = None) -> tuple[Seat, ...]:
+    """Numbers the hosts by their nodes' own labels, and not by the order of the bundles."""
+    nodes = {node.node_id: node for node in live_nodes()}
+    placed = ray.util.placement_group_table(group)["bundles_to_node_id"]
+    if gone := set(placed.values()) - nodes.keys():
+        raise PodError(Finding("lost_host", f"node {min(gone)} was lost just after it was reserved"))
+
+    def order(bundle: int) -> tuple[str, int, str, str, int]:
+        node = nodes[placed[bundle]]
+        return node.slice_name or "", node.worker_id or 0, node.address, node.node_id, bundle
+
+    return tuple(
+        Seat(host, host // hosts_per_slice if hosts_per_slice else 0, bundle, nodes[placed[bundle]])
+        for host, bundle in enumerate(sorted(placed, key=order))
+    )

@@ -1,0 +1,97 @@
+"""What each host runs, and which host is the odd one."""
+
+import hashlib
+import os
+import platform
+from collections import defaultdict
+from collections.abc import Mapping
+from importlib import metadata
+
+from xrt.config.shipped import PACKAGE
+from xrt.results.tables import Finding
+from xrt.version import VERSION
+
+CODE = "xrt_code"
+_ABSENT = "none"
+_PACKAGES = ("ray", "jax", "jaxlib", "libtpu", "numpy", "pyarrow")
+# Variables that change what is compiled or how it runs. Those that rightly differ by host are left out.
+_FLAGS = (
+    "XLA_FLAGS",
+    "LIBTPU_INIT_ARGS",
+    "TPU_LIBRARY_PATH",
+    "TPU_PREMAPPED_BUFFER_SIZE",
+    "TPU_PREMAPPED_BUFFER_TRANSFER_THRESHOLD_BYTES",
+    "JAX_DEFAULT_MATMUL_PRECISION",
+    "JAX_DEFAULT_PRNG_IMPL",
+    "JAX_ENABLE_X64",
+    "JAX_THREEFRY_PARTITIONABLE",
+    "JAX_USE_SHARDY_PARTITIONER",
+)
+
+
+def versions() -> dict[str, str]:
+    installed = {name: version for name in _PACKAGES if (version := _version(name))}
+    return {"python": platform.python_version(), **installed, "xrt": VERSION, CODE: _code_digest()}
+
+
+def flags() -> dict[str, str]:
+    return {name: value for name in _FLAGS if (value := " ".join(os.environ.get(name, "").split()))}
+
+
+def _version(package: str) -> str | None:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def _code_digest() -> str:
+    """Equal for a checkout and a wheel of the same source, so the wheel's pipelines are left out."""
+    digest = hashlib.sha256()
+    for path in sorted(PACKAGE.rglob("*.py")):
+        name = path.relative_to(PACKAGE)
+        if name.parts[0] != "pipelines":
+            digest.update(name.as_posix().encode() + b"\0" + path.read_bytes() + b"\0")
+    return digest.hexdigest()[:12]
+
+
+def mismatches(
+    answers: Mapping[int, Mapping[str, str]], driver: Mapping[str, str], names: Mapping[int, str]
+) -> list[Finding]:
+    """Hosts must agree with each other in everything, and with the driver in xrt's code."""
+    findings = []
+    for item in sorted({item for answer in answers.values() for item in answer}):
+        camps = defaultdict(list)
+        for host, answer in answers.items():
+            camps[answer.get(item, _ABSENT)].append(host)
+        drivers = driver.get(item, _ABSENT)
+        if item == CODE and drivers not in camps and len(camps) == 1:
+            message = f"{item} is {next(iter(camps))} on every host, but {drivers} on the driver"
+            findings.append(Finding("mismatch", f"{message}; submit with --working-dir, or install it again"))
+        elif len(camps) > 1:
+            findings += _odd_ones(item, camps, drivers, names)
+    return findings
+
+
+def _odd_ones(
+    item: str, camps: Mapping[str, list[int]], drivers: str, names: Mapping[int, str]
+) -> list[Finding]:
+    most = max(map(len, camps.values()))
+    leaders = [value for value, hosts in camps.items() if len(hosts) == most]
+    if len(leaders) > 1 and drivers not in leaders:
+        split = "; ".join(f"{value!r} on {_hosts(hosts)}" for value, hosts in camps.items())
+        return [Finding("mismatch", f"the hosts disagree on {item}, and none is the odd one: {split}")]
+    usual = drivers if drivers in leaders else leaders[0]
+    others = _hosts(camps[usual]) + (" and the driver" if usual == drivers else "")
+    return [
+        Finding("mismatch", f"{names[host]} has {item} {value!r}, against {usual!r} on {others}", host)
+        for value, hosts in camps.items()
+        if value != usual
+        for host in hosts
+    ]
+
+
+def _hosts(hosts: list[int]) -> str:
+    if len(hosts) > 4:
+        return f"{len(hosts)} hosts"
+    return f"host{'s' if len(hosts) > 1 else ''} {', '.join(map(str, hosts))}"

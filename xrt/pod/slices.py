@@ -1,0 +1,112 @@
+"""Reads the TPU slices of a cluster from its nodes' labels, and words what was wanted and found."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from ray._private.accelerators.tpu import VALID_TPU_TOPOLOGY
+
+from xrt.config import hardware
+from xrt.config.hardware import SliceShape
+from xrt.config.schema import PodConfig
+from xrt.errors import InputError
+from xrt.pod.nodes import POD_TYPE, SLICE_NAME, TOPOLOGY, WORKER_ID, Node
+
+_LISTED = 8
+
+
+@dataclass(frozen=True)
+class Slice:
+    name: str
+    shape: SliceShape
+    nodes: tuple[Node, ...]
+
+    @property
+    def missing(self) -> list[int]:
+        present = {node.worker_id for node in self.nodes}
+        return [worker for worker in range(self.shape.hosts) if worker not in present]
+
+    @property
+    def busy(self) -> list[int]:
+        return sorted(node.worker_id or 0 for node in self.nodes if not node.has_free({"TPU": node.tpus}))
+
+    @property
+    def is_usable(self) -> bool:
+        return not self.missing and not self.busy
+
+    def __str__(self) -> str:
+        state = [f"{self.shape.hosts - len(self.missing)} of {self.shape.hosts} hosts up"]
+        if self.missing:
+            state.append(f"missing {_workers(self.missing)}")
+        if self.busy:
+            state.append(f"busy: other work holds the TPUs of {_workers(self.busy)}")
+        return f"slice '{self.name}' ({self.shape}, {', '.join(state)})"
+
+
+def check_topology(shape: SliceShape) -> None:
+    valid = sorted(VALID_TPU_TOPOLOGY[shape.generation.ray_name], key=lambda t: (hardware.chip_count(t), t))
+    if shape.topology not in valid:
+        more = ", and other multiples of 4x4x4" if len(valid) > _LISTED else ""
+        raise InputError(f"Ray knows no {shape} slice. Topologies: {', '.join(valid[:_LISTED])}{more}.")
+
+
+def find_slices(nodes: Iterable[Node]) -> list[Slice]:
+    members = defaultdict(list)
+    for node in nodes:
+        if shape := _shape(node):
+            members[node.labels[SLICE_NAME], shape].append(node)
+    found = [Slice(name, shape, tuple(group)) for (name, shape), group in members.items()]
+    return sorted(found, key=lambda item: item.name)
+
+
+def _shape(node: Node) -> SliceShape | None:
+    if not node.tpus or not {SLICE_NAME, WORKER_ID, TOPOLOGY, POD_TYPE} <= node.labels.keys():
+        return None
+    accelerator = hardware.spellings().get(node.labels[POD_TYPE].partition("-")[0])
+    if accelerator is None:
+        return None
+    shapes = hardware.slice_shapes(accelerator, node.labels[TOPOLOGY])
+    return next((shape for shape in shapes if shape.chips_per_host == node.tpus), shapes[0])
+
+
+def choose_shape(pod: PodConfig, slices: Sequence[Slice]) -> SliceShape | None:
+    """The shape to ask Ray for, or None while neither the config nor the cluster settles it."""
+    seen = {
+        item.shape
+        for item in slices
+        if pod.accelerator in (None, item.shape.accelerator) and pod.topology in (None, item.shape.topology)
+    }
+    if not seen:
+        return pod.slice_shape()
+    fitting = [shape for shape in seen if pod.hosts in (None, shape.hosts * pod.slices)]
+    names = ", ".join(sorted(f"{shape} ({shape.hosts} hosts)" for shape in seen))
+    if not fitting:
+        raise InputError(f"pod.hosts is {pod.hosts}, but the cluster's slices are {names}; leave it out")
+    if len(fitting) > 1:
+        raise InputError(f"the cluster has slices of {names}; choose with pod.accelerator and pod.topology")
+    return fitting[0]
+
+
+def describe_wanted(pod: PodConfig, shape: SliceShape | None) -> str:
+    count = "1 free TPU slice" if pod.slices == 1 else f"{pod.slices} free TPU slices"
+    if shape is not None:
+        return f"{count} of {shape} ({shape.hosts} hosts{' each' if pod.slices > 1 else ''})"
+    return f"{count} of {pod.accelerator or pod.topology or 'any shape'}"
+
+
+def describe_found(nodes: Sequence[Node]) -> str:
+    slices = sorted(find_slices(nodes), key=lambda item: item.is_usable)
+    found = [str(item) for item in slices[:_LISTED]]
+    if len(slices) > _LISTED:
+        found.append(f"{len(slices) - _LISTED} more slices")
+    strays = Counter(node.labels.get(POD_TYPE, "none") for node in nodes if node.tpus and not _shape(node))
+    found += [
+        f"{count} TPU nodes with incomplete ray.io/tpu-* labels or an unknown pod type ({pod_type})"
+        for pod_type, count in strays.items()
+    ]
+    return "; ".join(found) or f"no TPU among {len(nodes)} nodes (pod.kind=nodes runs on CPU nodes)"
+
+
+def _workers(ids: Sequence[int]) -> str:
+    more = f" and {len(ids) - _LISTED} more" if len(ids) > _LISTED else ""
+    return f"worker{'s' if len(ids) > 1 else ''} {', '.join(map(str, ids[:_LISTED]))}{more}"

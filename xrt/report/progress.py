@@ -1,0 +1,70 @@
+"""Progress on standard error: a live bar on a terminal, plain lines in a log."""
+
+import contextlib
+import json
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from rich.console import Console
+from rich.progress import (
+    BarColumn,
+    MofNCompleteColumn,
+    Progress,
+    SpinnerColumn,
+    TextColumn,
+    TimeElapsedColumn,
+)
+
+from xrt.report import text
+
+
+class PlainProgress:
+    def __init__(self, console: Console) -> None:
+        self._console = console
+
+    def say(self, message: str) -> None:
+        self._console.print(message, soft_wrap=True)
+
+    def case_started(self, case: Mapping[str, Any], done: int, planned: int) -> None:
+        pass
+
+    def case_ended(self, case: Mapping[str, Any], done: int, planned: int) -> None:
+        self.say(f"[{done}/{planned}] {_name(case)}: {case['status']} in {case['wall_seconds']:.2f} s")
+
+
+class LiveProgress(PlainProgress):
+    def __init__(self, bar: Progress) -> None:
+        super().__init__(bar.console)
+        self._bar = bar
+        self._task = bar.add_task("starting", total=None)
+
+    def case_started(self, case: Mapping[str, Any], done: int, planned: int) -> None:
+        self._bar.update(self._task, description=_name(case), completed=done, total=planned)
+
+    def case_ended(self, case: Mapping[str, Any], done: int, planned: int) -> None:
+        self._bar.update(self._task, completed=done)
+        if case["status"] != "passed":
+            super().case_ended(case, done, planned)
+
+
+@contextlib.contextmanager
+def terminal_progress() -> Iterator[PlainProgress]:
+    console = text.console(stderr=True)
+    if not console.is_interactive:
+        yield PlainProgress(console)
+        return
+    description = TextColumn("{task.description}", markup=False)
+    columns = (SpinnerColumn(), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), description)
+    # Few redraws, since local hosts share this machine. A redirected standard output must stay so.
+    with Progress(
+        *columns,
+        console=console,
+        transient=True,
+        refresh_per_second=4,
+        redirect_stdout=text.console().is_terminal,
+    ) as bar:
+        yield LiveProgress(bar)
+
+
+def _name(case: Mapping[str, Any]) -> str:
+    return f"{case['stage']} {text.case_labels([json.loads(case['params'])])[0]}"

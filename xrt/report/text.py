@@ -1,0 +1,60 @@
+"""The pieces that terminal output is made of."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from xrt.config.values import format_size
+
+STATUS_STYLES = {"passed": "green", "failed": "red", "error": "red", "incomplete": "yellow"}
+# The parameters that tell cases apart at a glance. Others are shown where they vary.
+_HEADLINE = ("check", "op", "size")
+
+
+def console(*, stderr: bool = False) -> Console:
+    """Names and error text stay text: nothing in them is read as markup."""
+    return Console(stderr=stderr, markup=False, highlight=False, emoji=False)
+
+
+def table(headers: Sequence[str], rows: Iterable[Sequence[Any]], numeric: Sequence[str] = ()) -> Table:
+    made = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    for header in headers:
+        made.add_column(header, justify="right" if header in numeric else "left", overflow="fold")
+    for row in rows:
+        made.add_row(*row)
+    return made
+
+
+def case_labels(cases: Sequence[Mapping[str, Any]]) -> list[str]:
+    """Short names for the cases of one stage, from their parameters."""
+    names = dict.fromkeys(name for params in cases for name in params)
+    varying = [
+        name
+        for name in names
+        if name not in _HEADLINE and len({str(params.get(name)) for params in cases}) > 1
+    ]
+    return [
+        " ".join(
+            [
+                format_size(params[name]) if name == "size" else params[name]
+                for name in _HEADLINE
+                if name in params
+            ]
+            + [f"{name}={params[name]}" for name in varying if name in params]
+        )
+        for params in cases
+    ]
+
+
+def format_seconds(seconds: float) -> str:
+    for unit, scale in (("us", 1e-6), ("ms", 1e-3)):
+        if seconds < 999.5 * scale:
+            return f"{seconds / scale:.3g} {unit}"
+    return f"{seconds:.2f} s"
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count} {noun}{'' if count == 1 else 's'}"

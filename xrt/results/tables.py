@@ -1,0 +1,107 @@
+"""The tables of a run. docs/results.md explains the columns."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import pyarrow as pa
+
+FORMAT_VERSION = 1
+
+_TEXT, _INT, _LONG, _REAL = pa.string(), pa.int32(), pa.int64(), pa.float64()
+
+
+def _schema(**columns: pa.DataType) -> pa.Schema:
+    return pa.schema({**columns, "attempt": _INT})
+
+
+SCHEMAS = {
+    "hosts": _schema(
+        host=_INT,
+        slice=_INT,
+        worker_id=_INT,
+        process_index=_INT,
+        hostname=_TEXT,
+        address=_TEXT,
+        node_id=_TEXT,
+        pid=_INT,
+        platform=_TEXT,
+        versions=_TEXT,
+        flags=_TEXT,
+    ),
+    "devices": _schema(host=_INT, device=_INT, jax_id=_LONG, kind=_TEXT, coords=pa.list_(_INT)),
+    "cases": _schema(
+        case_id=_TEXT,
+        stage=_TEXT,
+        kind=_TEXT,
+        hosts=_INT,
+        repeat=_INT,
+        params=_TEXT,
+        status=_TEXT,
+        reason=_TEXT,
+        wall_seconds=_REAL,
+    ),
+    "timings": _schema(
+        case_id=_TEXT,
+        stage=_TEXT,
+        op=_TEXT,
+        hosts=_INT,
+        host=_INT,
+        device=_INT,
+        peer=_INT,
+        peer_host=_INT,
+        group_size=_INT,
+        iteration=_INT,
+        start=_REAL,
+        seconds=_REAL,
+        repeats=_INT,
+        clock=_TEXT,
+        bytes=_LONG,
+        work=_REAL,
+        work_unit=_TEXT,
+    ),
+    "checks": _schema(
+        case_id=_TEXT,
+        stage=_TEXT,
+        check=_TEXT,
+        client=_TEXT,
+        host=_INT,
+        device=_INT,
+        passed=pa.bool_(),
+        max_error=_REAL,
+        detail=_TEXT,
+    ),
+    "metrics": _schema(case_id=_TEXT, stage=_TEXT, host=_INT, name=_TEXT, value=_REAL),
+    "findings": _schema(
+        kind=_TEXT, host=_INT, device=_INT, peer=_INT, case_id=_TEXT, stage=_TEXT, message=_TEXT
+    ),
+    "events": _schema(time=_REAL, host=_INT, name=_TEXT, seconds=_REAL, case_id=_TEXT, stage=_TEXT),
+}
+
+
+@dataclass(frozen=True)
+class Finding:
+    """Something that a person should act on."""
+
+    kind: str
+    message: str
+    host: int | None = None
+    device: int | None = None
+    peer: int | None = None
+
+
+def make_table(name: str, rows: Iterable[Mapping[str, Any]], **shared: Any) -> pa.Table:
+    """`shared` holds the columns that are the same in every row. Columns left out are null."""
+    return pa.Table.from_pylist([{**shared, **row} for row in rows], schema=SCHEMAS[name])
+
+
+def to_ipc(table: pa.Table) -> bytes:
+    """Ray returns a table several times faster in this form."""
+    sink = pa.BufferOutputStream()
+    with pa.ipc.new_stream(sink, table.schema) as writer:
+        writer.write_table(table)
+    return bytes(sink.getvalue())
+
+
+def from_ipc(data: bytes) -> pa.Table:
+    return pa.ipc.open_stream(data).read_all()

@@ -1,0 +1,1 @@
+"""The client through which stages reach devices."""

@@ -1,0 +1,91 @@
+"""Owns this process's JAX backend: joining the other hosts, handing out clients, and leaving."""
+
+import functools
+import hashlib
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import jax
+
+from xrt.runtime import unstable
+from xrt.runtime.client import ComputationClient
+from xrt.runtime.pjrt import PjrtClient
+
+_CLIENTS = {client.name: client for client in (PjrtClient,)}
+_LEAVE_SECONDS = 20
+
+
+@dataclass(frozen=True)
+class Membership:
+    """One process's place in a multi-process job."""
+
+    coordinator: str  # The address and port of the process whose id is 0.
+    address: str
+    processes: int
+    process_id: int
+    platform: str
+    cpu_devices: int
+    timeout_seconds: float
+
+
+@dataclass(frozen=True)
+class LocalDevice:
+    jax_id: int
+    kind: str
+    coords: tuple[int, ...] | None
+
+
+@dataclass(frozen=True)
+class Backend:
+    """What JAX really started."""
+
+    platform: str
+    process_index: int  # On TPU the slice assigns this, whatever `process_id` was.
+    devices: tuple[LocalDevice, ...]
+    device_count: int
+
+
+def join(member: Membership) -> Backend:
+    # With the platform named, a TPU that fails to start is an error and not a silent CPU.
+    jax.config.update("jax_platforms", "cpu" if member.platform == "cpu" else f"{member.platform},cpu")
+    jax.config.update("jax_num_cpu_devices", member.cpu_devices)
+    # The preemption service would swallow SIGTERM.
+    jax.config.update("jax_enable_preemption_service", False)
+    jax.distributed.initialize(
+        member.coordinator,
+        member.processes,
+        member.process_id,
+        coordinator_bind_address=member.coordinator,  # The default is every interface.
+        cluster_detection_method="deactivate",  # Detection asks cloud metadata servers.
+        initialization_timeout=math.ceil(member.timeout_seconds),
+        shutdown_timeout_seconds=_LEAVE_SECONDS,
+    )
+    unstable.bind_cpu_collectives(member.address)
+    devices = tuple(
+        LocalDevice(device.id, device.device_kind, tuple(getattr(device, "coords", ())) or None)
+        for device in sorted(jax.local_devices(), key=lambda device: device.id)
+    )
+    return Backend(jax.default_backend(), jax.process_index(), devices, jax.device_count())
+
+
+def leave() -> None:
+    """Waits for the others, since a process that outlives the coordinator aborts."""
+    jax.distributed.shutdown()
+
+
+def barrier_among(process_ids: Sequence[int], timeout_seconds: float) -> Callable[[], None]:
+    """Takes the ids given to `join`, which on TPU are not the process indices."""
+    members = sorted(process_ids)
+    name = f"xrt-{hashlib.sha256(repr(members).encode()).hexdigest()[:16]}"
+    return functools.partial(unstable.barrier, name, members, timeout_seconds)
+
+
+def devices_by_id(jax_ids: Sequence[int]) -> list[unstable.Device]:
+    by_id = {device.id: device for device in jax.devices()}
+    return [by_id[jax_id] for jax_id in jax_ids]
+
+
+@functools.cache
+def get_client(name: str) -> ComputationClient:
+    return _CLIENTS[name]()

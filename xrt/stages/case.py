@@ -1,0 +1,54 @@
+"""A case: one stage with one value for every parameter."""
+
+import hashlib
+import json
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from xrt.stages import collective, host_device, spmd
+from xrt.stages.kind import StageKind
+
+KINDS: dict[str, StageKind[Any]] = {
+    kind.name: kind for kind in (host_device.KIND, collective.KIND, spmd.KIND)
+}
+
+
+@dataclass(frozen=True)
+class Case:
+    stage: str
+    kind: str
+    params: dict[str, Any]  # Resolved, with `client` among them.
+    hosts: int
+    seed: int
+    repeat: int = 0
+
+    @cached_property
+    def id(self) -> str:
+        """Leaves out the stage's name, versions and hardware, so that runs can be matched case by case."""
+        identity = json.dumps([self.kind, self.params, self.hosts, self.seed, self.repeat], sort_keys=True)
+        return hashlib.sha256(identity.encode()).hexdigest()[:16]
+
+    @property
+    def key(self) -> tuple[str, str]:
+        return self.stage, self.id
+
+    @property
+    def client(self) -> str:
+        return str(self.params["client"])
+
+    def typed_params(self) -> Any:
+        return KINDS[self.kind].params(
+            **{name: self.params[name] for name in self.params if name != "client"}
+        )
+
+    def row(self) -> dict[str, Any]:
+        """The columns of `cases` that are known before it runs."""
+        return {
+            "case_id": self.id,
+            "stage": self.stage,
+            "kind": self.kind,
+            "hosts": self.hosts,
+            "repeat": self.repeat,
+            "params": json.dumps(self.params),
+        }
