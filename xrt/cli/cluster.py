@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from xrt.cli import exits
+from xrt.wording import plural
 
 app = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="Bring up a cluster to run on.")
 
@@ -32,7 +33,9 @@ def sim(
     status = 130 if command else 0
     with exits.plain_errors(PodError), contextlib.suppress(KeyboardInterrupt):
         shape = choose_shape(accelerator, topology, chips_per_host)
-        print(f"Starting {slices} x {shape}: {slices * shape.hosts} simulated hosts", file=sys.stderr)
+        print(
+            f"Starting {slices} x {shape}: {plural(slices * shape.hosts, 'simulated host')}", file=sys.stderr
+        )
         with simulate(shape, slices, port) as simulated:
             if command:
                 print(

@@ -3,7 +3,7 @@
 import dataclasses
 import io
 import typing
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,8 @@ from omegaconf.errors import OmegaConfBaseException
 
 from xrt.config.schema import Config, checked
 from xrt.config.shipped import named_configs, named_pipelines
-from xrt.errors import InputError, unknown
+from xrt.errors import InputError
+from xrt.wording import unknown
 
 # Paths are taken as typed: YAML would read out=2026_01 as the number 202601.
 _PATH_KEYS = ("out", "pipeline")
@@ -25,9 +26,8 @@ def load_config(source: str | Path, overrides: Sequence[str] = ()) -> Config:
     raw = _read(path)
     for override in overrides:
         _apply(raw, override)
-    _check_keys(OmegaConf.to_container(raw), Config, prefix="")
     try:
-        config = OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(Config), raw))
+        config = OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(Config), _fitted(raw, Config)))
     except OmegaConfBaseException as error:
         raise InputError(f"{error.full_key or path}: {_first_line(error)}") from None
     assert isinstance(config, Config)
@@ -47,7 +47,7 @@ def _find(source: str) -> Path:
     raise InputError(unknown("config", source, named_configs()))
 
 
-def _read(path: Path) -> DictConfig:
+def _read(path: Path) -> Any:
     try:
         # As bytes, so that YAML finds the encoding from the byte order mark.
         stream = io.BytesIO(path.read_bytes())
@@ -63,36 +63,55 @@ def _read(path: Path) -> DictConfig:
         raw = OmegaConf.create([])
     if not isinstance(raw, DictConfig):
         raise InputError(f"{path} must hold a mapping with keys such as 'pod' and 'stages'")
-    return raw
+    return OmegaConf.to_container(raw)
 
 
-def _apply(raw: DictConfig, override: str) -> None:
+def _apply(raw: dict[str, Any], override: str) -> None:
+    """Replaces the value whole, so that a list can take the place of a range."""
     key, equals, text = override.partition("=")
-    if not equals or not all(key.split(".")):
+    *parents, name = key.split(".")
+    if not equals or not all([*parents, name]):
         raise InputError(f"expected an override like pod.hosts=4, found '{override}'")
+    for parent in parents:
+        if not isinstance(raw.get(parent), dict):
+            raw[parent] = {}
+        raw = raw[parent]
+    if key in _PATH_KEYS and text != "null" and not text.startswith(("'", '"')):
+        raw[name] = text
+        return
     try:
         parsed: Any = OmegaConf.to_container(OmegaConf.from_dotlist([f"value={text}"]))
-        value = parsed["value"]
-        if key in _PATH_KEYS and text != "null" and not isinstance(value, str):
-            value = text
-        OmegaConf.update(raw, key, value, merge=False)
     except yaml.YAMLError as error:
         raise InputError(f"cannot read the override '{override}': {_yaml_problem(error)}") from None
-    except (OmegaConfBaseException, ValueError, TypeError, IndexError) as error:
-        raise InputError(f"cannot apply the override '{override}': {_first_line(error)}") from None
+    except OmegaConfBaseException as error:
+        raise InputError(f"cannot read the override '{override}': {_first_line(error)}") from None
+    raw[name] = parsed["value"]
 
 
-def _check_keys(given: Any, schema: type, prefix: str) -> None:
+def _fitted(given: dict[str, Any], schema: type, prefix: str = "") -> dict[str, Any]:
+    """Refuses what OmegaConf would let through, or would report without its key. Drops empty sections."""
     types = typing.get_type_hints(schema)
+    fitted = {}
     for name, value in given.items():
+        key = f"{prefix}{name}"
         if name not in types:
-            raise InputError(unknown("key", f"{prefix}{name}", (prefix + known for known in types)))
+            raise InputError(unknown("key", key, (prefix + known for known in types)))
+        if value == "???":
+            raise InputError(f"{key} is marked as required (???); give it with {key}=...")
         is_section = dataclasses.is_dataclass(types[name])
-        if (is_section or typing.get_origin(types[name]) is dict) and not isinstance(value, Mapping):
-            found = "nothing" if value is None else repr(value)
-            raise InputError(f"{prefix}{name}: expected a mapping of keys to values, found {found}")
-        if is_section:
-            _check_keys(value, types[name], f"{prefix}{name}.")
+        if is_section or typing.get_origin(types[name]) is dict:
+            if value is None:
+                continue
+            if not isinstance(value, dict):
+                raise InputError(f"{key}: expected a mapping of keys to values, found {value!r}")
+        elif isinstance(value, dict) or _is_nested_list(value):
+            raise InputError(f"{key}: expected a plain value, found {value!r}")
+        fitted[name] = _fitted(value, types[name], f"{key}.") if is_section else value
+    return fitted
+
+
+def _is_nested_list(value: object) -> bool:
+    return isinstance(value, list) and any(isinstance(item, dict | list) for item in value)
 
 
 def _with_pipeline_beside(config: Config, path: Path) -> Config:

@@ -27,6 +27,11 @@ class PodConfig:
     def describes_slice(self) -> bool:
         return self.accelerator is not None or self.topology is not None or self.slices > 1
 
+    def process_ids_for(self, hosts: int) -> list[int]:
+        if self.process_ids is not None and len(self.process_ids) != hosts:
+            raise InputError(f"pod.process_ids has {len(self.process_ids)} ids for {hosts} hosts")
+        return self.process_ids or list(range(hosts))
+
     def slice_shape(self) -> hardware.SliceShape | None:
         """The shape of one slice, where the config alone settles it."""
         if self.accelerator is None or self.topology is None:

@@ -4,7 +4,8 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from xrt.config import values
-from xrt.errors import InputError, unknown
+from xrt.errors import InputError
+from xrt.wording import unknown
 
 MAX_CASES = 100_000
 _RANGE_KEYS = ("start", "end", "multiplier", "step")

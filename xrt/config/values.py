@@ -5,7 +5,8 @@ from collections.abc import Callable, Iterable, Mapping
 from fractions import Fraction
 from typing import TypeVar
 
-from xrt.errors import InputError, unknown
+from xrt.errors import InputError
+from xrt.wording import unknown
 
 T = TypeVar("T")
 

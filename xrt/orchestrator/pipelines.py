@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from xrt.config.shipped import named_pipelines
-from xrt.errors import InputError, unknown
+from xrt.errors import InputError
+from xrt.wording import unknown
 
 _MODULE = "xrt_pipeline"
 

@@ -8,10 +8,11 @@ from typing import Any
 
 from xrt.config import sweeps, values
 from xrt.config.schema import DEFAULT_LOCAL_HOSTS, Config, client_name
-from xrt.errors import InputError, unknown
+from xrt.errors import InputError
 from xrt.orchestrator.pipelines import find_pipeline
 from xrt.stages.case import KINDS, Case
 from xrt.stages.kind import GroupSize
+from xrt.wording import unknown
 
 
 @dataclass(frozen=True)

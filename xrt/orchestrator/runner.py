@@ -15,28 +15,30 @@ from xrt.orchestrator.pipelines import find_pipeline, loaded_pipeline, users_tra
 from xrt.orchestrator.plan import Stage, resolve_stages
 from xrt.orchestrator.progress import Progress
 from xrt.orchestrator.workflow import Workflow
-from xrt.pod import rollcall, target
+from xrt.pod import rollcall
 from xrt.pod.connection import connect
 from xrt.pod.errors import PodError
 from xrt.pod.gang import Gang
 from xrt.pod.reservation import Reservation, reserve
+from xrt.pod.target import Target, resolve
 from xrt.results.run import Run, load_run
 from xrt.results.store import RunStore
 from xrt.results.tables import Finding
+from xrt.wording import plural
 
 
 def run_config(config: Config, progress: Progress) -> Run:
     """Raises InputError for bad input. Any other failure ends in an `incomplete` run that says why."""
     stages = resolve_stages(config)
     path = find_pipeline(config.pipeline)
-    pod, choice = target.resolve(config.pod)
+    target = resolve(config.pod)
     with loaded_pipeline(path) as pipeline:
         location = choose_destination(config.out, progress.say)
         store = RunStore(location, config=asdict(config), versions=rollcall.versions())
-        progress.say(f"Pod: {choice}")
+        progress.say(f"Pod: {target.description}")
         progress.say(f"Results: {store.location}")
         try:
-            with gang_for(config, pod, stages, store, progress) as gang:
+            with gang_for(config, target, stages, store, progress) as gang:
                 _drive(pipeline, path, Workflow(config, gang, store, progress), store)
         except InputError as error:
             if not store.cases:
@@ -51,17 +53,17 @@ def run_config(config: Config, progress: Progress) -> Run:
 
 @contextlib.contextmanager
 def gang_for(
-    config: Config, pod: PodConfig, stages: Sequence[Stage], store: RunStore, progress: Progress
+    config: Config, target: Target, stages: Sequence[Stage], store: RunStore, progress: Progress
 ) -> Iterator[Gang]:
     """Shuts down in the reverse order: JAX, the actors, the reservation, Ray."""
     with contextlib.ExitStack() as stack:
         with _span(store, "placement"):
-            stack.enter_context(connect(pod))
-            reservation = stack.enter_context(reserve(pod, config.timeouts.placement, progress.say))
+            stack.enter_context(connect(target))
+            reservation = stack.enter_context(reserve(target.pod, config.timeouts.placement, progress.say))
         hosts = len(reservation.seats)
         gang = Gang(reservation, config, store.attempt)
         stack.callback(gang.kill)
-        store.describe(pod=_describe(pod, reservation))
+        store.describe(pod=_describe(target.pod, reservation))
         store.plan(case.row() for stage in stages for case in stage.cases(hosts))
         with _span(store, "roll_call"):
             gang.roll_call()
@@ -70,7 +72,9 @@ def gang_for(
         store.describe(platform=gang.platform)
         store.append("devices", gang.device_rows())
         store.append("hosts", gang.host_rows())
-        progress.say(f"Up: {hosts} hosts of {gang.devices_per_host} {gang.platform} devices")
+        progress.say(
+            f"Up: {plural(hosts, 'host')} of {plural(gang.devices_per_host, gang.platform + ' device')}"
+        )
         yield gang
         with _span(store, "shutdown"):
             try:

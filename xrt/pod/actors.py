@@ -15,6 +15,7 @@ from xrt.pod.host import WATCH_GROUP, Host
 from xrt.pod.nodes import live_nodes
 from xrt.pod.reservation import Reservation
 from xrt.results.tables import Finding
+from xrt.wording import numbered
 
 _POLL_SECONDS = 0.1
 # Longer than a healthy host holds the GIL, and than Ray takes to give up a dead node.
@@ -67,7 +68,11 @@ class Actors:
                 raise self._failure(Evidence(doing, self.names, errors))
             if pending and not limit.left:
                 waiting = sorted(pending.values())
-                who = "no host had" if len(waiting) == len(self.handles) else f"hosts {waiting} had not"
+                who = (
+                    "no host had"
+                    if len(waiting) == len(self.handles)
+                    else f"{numbered('host', waiting)} had not"
+                )
                 overdue = f"{who} finished after {limit.seconds:g} s, the limit of {limit.key}"
                 raise self._failure(Evidence(doing, self.names, {}, overdue))
         return dict(sorted(answers.items()))

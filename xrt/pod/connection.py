@@ -10,12 +10,11 @@ from collections.abc import Iterator
 from urllib.parse import urlsplit
 
 import ray
-from ray._private import ray_constants, services
+from ray._private import ray_constants
 
-from xrt.config.schema import PodConfig
-from xrt.errors import InputError
 from xrt.pod.embedded import embedded_ray
 from xrt.pod.errors import PodError
+from xrt.pod.target import Target
 from xrt.results.tables import Finding
 
 LOCAL_HOST_RESOURCE = "xrt_host"
@@ -27,41 +26,26 @@ def in_ray_job() -> bool:
 
 
 @contextlib.contextmanager
-def connect(pod: PodConfig) -> Iterator[None]:
+def connect(target: Target) -> Iterator[None]:
     """A connection that the user made is used, and left open."""
     with contextlib.ExitStack() as stack:
-        if pod.kind == "local":
+        if target.pod.kind == "local":
             cluster = stack.enter_context(embedded_ray())
-            cluster.start_head({LOCAL_HOST_RESOURCE: pod.hosts or 1})
+            cluster.start_head({LOCAL_HOST_RESOURCE: target.pod.hosts or 1})
             stack.enter_context(_driver(cluster.address))
-        elif not ray.is_initialized():
-            stack.enter_context(_driver(_cluster_address(pod)))
+        elif target.address is not None:
+            stack.enter_context(_driver(_answering(target.address)))
         yield
 
 
-def _cluster_address(pod: PodConfig) -> str:
-    given = os.environ.get("RAY_ADDRESS") or "auto"
-    if "://" in given:
-        raise InputError(
-            f"RAY_ADDRESS is {given}, which a driver cannot join. Use `ray job submit`, "
-            "or set it to the head's HOST:PORT, or set pod.kind=local."
-        )
-    try:
-        address = services.canonicalize_bootstrap_address_or_die(given)
-    except ConnectionError:
-        raise InputError(
-            f"a pod of kind {pod.kind} needs a Ray cluster, and none is attached. Use `ray job submit` "
-            "or set RAY_ADDRESS; `xrt cluster sim` starts a simulated slice."
-        ) from None
-    except ValueError as error:
-        raise InputError(f"RAY_ADDRESS is {given}, which is not a Ray address: {error}") from None
+def _answering(address: str) -> str:
     # Ray itself would retry a dead address for many minutes.
     head = urlsplit(f"//{address}")
     try:
         socket.create_connection((head.hostname, head.port or 0), _CONNECT_SECONDS).close()
     except OSError as error:
         raise PodError(Finding("no_pod", f"no Ray cluster answers at {address}: {error}")) from None
-    return str(address)
+    return address
 
 
 @contextlib.contextmanager

@@ -86,6 +86,9 @@ class EmbeddedRay:
 
     def stop(self) -> None:
         """Ends the processes that this cluster started, and no others."""
+        for process in self._started:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.suspend()  # So that no raylet starts a worker between the count and the end.
         for node in self._nodes:
             self._note_processes(node)
         _end(self._started)

@@ -33,9 +33,7 @@ class Gang:
         self._reservation, self._config, self._attempt = reservation, config, attempt
         self.seats = reservation.seats
         self.platform = reservation.platform
-        self._process_ids = config.pod.process_ids or list(range(len(self.seats)))
-        if len(self._process_ids) != len(self.seats):
-            raise InputError(f"pod.process_ids has {len(self._process_ids)} ids for {len(self.seats)} hosts")
+        self._process_ids = config.pod.process_ids_for(len(self.seats))
         self._startup = deadline("timeouts.startup", config.timeouts.startup)
         self._actors = Actors(reservation, [self._variables(seat) for seat in self.seats])
         self._answers: dict[int, dict[str, Any]] = {}

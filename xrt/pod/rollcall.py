@@ -10,6 +10,7 @@ from importlib import metadata
 from xrt.config.shipped import PACKAGE
 from xrt.results.tables import Finding
 from xrt.version import VERSION
+from xrt.wording import numbered
 
 CODE = "xrt_code"
 _ABSENT = "none"
@@ -79,19 +80,13 @@ def _odd_ones(
     most = max(map(len, camps.values()))
     leaders = [value for value, hosts in camps.items() if len(hosts) == most]
     if len(leaders) > 1 and drivers not in leaders:
-        split = "; ".join(f"{value!r} on {_hosts(hosts)}" for value, hosts in camps.items())
+        split = "; ".join(f"{value!r} on {numbered('host', hosts)}" for value, hosts in camps.items())
         return [Finding("mismatch", f"the hosts disagree on {item}, and none is the odd one: {split}")]
     usual = drivers if drivers in leaders else leaders[0]
-    others = _hosts(camps[usual]) + (" and the driver" if usual == drivers else "")
+    others = numbered("host", camps[usual]) + (" and the driver" if usual == drivers else "")
     return [
         Finding("mismatch", f"{names[host]} has {item} {value!r}, against {usual!r} on {others}", host)
         for value, hosts in camps.items()
         if value != usual
         for host in hosts
     ]
-
-
-def _hosts(hosts: list[int]) -> str:
-    if len(hosts) > 4:
-        return f"{len(hosts)} hosts"
-    return f"host{'s' if len(hosts) > 1 else ''} {', '.join(map(str, hosts))}"

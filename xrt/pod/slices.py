@@ -6,11 +6,12 @@ from dataclasses import dataclass
 
 from ray._private.accelerators.tpu import VALID_TPU_TOPOLOGY
 
-from xrt.config import hardware
+from xrt.config import hardware, values
 from xrt.config.hardware import SliceShape
 from xrt.config.schema import PodConfig
 from xrt.errors import InputError
 from xrt.pod.nodes import POD_TYPE, SLICE_NAME, TOPOLOGY, WORKER_ID, Node
+from xrt.wording import numbered, plural
 
 _LISTED = 8
 
@@ -37,9 +38,9 @@ class Slice:
     def __str__(self) -> str:
         state = [f"{self.shape.hosts - len(self.missing)} of {self.shape.hosts} hosts up"]
         if self.missing:
-            state.append(f"missing {_workers(self.missing)}")
+            state.append(f"missing {numbered('worker', self.missing)}")
         if self.busy:
-            state.append(f"busy: other work holds the TPUs of {_workers(self.busy)}")
+            state.append(f"busy: other work holds the TPUs of {numbered('worker', self.busy)}")
         return f"slice '{self.name}' ({self.shape}, {', '.join(state)})"
 
 
@@ -62,10 +63,11 @@ def find_slices(nodes: Iterable[Node]) -> list[Slice]:
 def _shape(node: Node) -> SliceShape | None:
     if not node.tpus or not {SLICE_NAME, WORKER_ID, TOPOLOGY, POD_TYPE} <= node.labels.keys():
         return None
-    accelerator = hardware.spellings().get(node.labels[POD_TYPE].partition("-")[0])
-    if accelerator is None:
-        return None
-    shapes = hardware.slice_shapes(accelerator, node.labels[TOPOLOGY])
+    try:
+        accelerator = hardware.accelerator(node.labels[POD_TYPE].partition("-")[0])
+        shapes = hardware.slice_shapes(accelerator, values.topology(node.labels[TOPOLOGY]))
+    except (ValueError, InputError):
+        return None  # `describe_found` reports such nodes.
     return next((shape for shape in shapes if shape.chips_per_host == node.tpus), shapes[0])
 
 
@@ -88,9 +90,9 @@ def choose_shape(pod: PodConfig, slices: Sequence[Slice]) -> SliceShape | None:
 
 
 def describe_wanted(pod: PodConfig, shape: SliceShape | None) -> str:
-    count = "1 free TPU slice" if pod.slices == 1 else f"{pod.slices} free TPU slices"
+    count = plural(pod.slices, "free TPU slice")
     if shape is not None:
-        return f"{count} of {shape} ({shape.hosts} hosts{' each' if pod.slices > 1 else ''})"
+        return f"{count} of {shape} ({plural(shape.hosts * pod.slices, 'host')})"
     return f"{count} of {pod.accelerator or pod.topology or 'any shape'}"
 
 
@@ -101,12 +103,7 @@ def describe_found(nodes: Sequence[Node]) -> str:
         found.append(f"{len(slices) - _LISTED} more slices")
     strays = Counter(node.labels.get(POD_TYPE, "none") for node in nodes if node.tpus and not _shape(node))
     found += [
-        f"{count} TPU nodes with incomplete ray.io/tpu-* labels or an unknown pod type ({pod_type})"
+        f"{count} TPU nodes with ray.io/tpu-* labels that are missing or unknown to xrt ({pod_type})"
         for pod_type, count in strays.items()
     ]
     return "; ".join(found) or f"no TPU among {len(nodes)} nodes (pod.kind=nodes runs on CPU nodes)"
-
-
-def _workers(ids: Sequence[int]) -> str:
-    more = f" and {len(ids) - _LISTED} more" if len(ids) > _LISTED else ""
-    return f"worker{'s' if len(ids) > 1 else ''} {', '.join(map(str, ids[:_LISTED]))}{more}"

@@ -1,30 +1,59 @@
 """Settles which kind of pod a config means here and now, before anything is started."""
 
 import os
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import ray
 import ray.util.tpu
+from ray._private import services
 
 from xrt.config.schema import DEFAULT_LOCAL_HOSTS, PodConfig
 from xrt.errors import InputError
 from xrt.pod.slices import check_topology
 
 
-def resolve(pod: PodConfig) -> tuple[PodConfig, str]:
-    """Fills in `kind`, and `platform` and `hosts` where they need no cluster. Also says what it chose."""
+@dataclass(frozen=True)
+class Target:
+    pod: PodConfig  # With `kind` filled in, and `platform` and `hosts` where they need no cluster.
+    description: str
+    address: str | None = None  # Of a cluster that this process has yet to join.
+
+
+def resolve(pod: PodConfig) -> Target:
     attached = ray.is_initialized() or os.environ.get("RAY_ADDRESS", "") not in ("", "local")
     if pod.kind == "nodes":
-        return pod, "one host on each node of the Ray cluster"
+        return Target(pod, "one host on each node of the Ray cluster", _cluster_address(pod))
     if pod.kind == "slice" or (pod.kind == "auto" and (attached or pod.describes_slice)):
         if shape := pod.slice_shape():
             check_topology(shape)
-        platform = "tpu" if pod.platform == "auto" else pod.platform
-        return replace(pod, kind="slice", platform=platform), "a TPU slice of the Ray cluster"
-    return _resolve_local(replace(pod, kind="local"))
+        pod = replace(pod, kind="slice", platform="tpu" if pod.platform == "auto" else pod.platform)
+        return Target(pod, "a TPU slice of the Ray cluster", _cluster_address(pod))
+    local = _resolve_local(replace(pod, kind="local"))
+    local.pod.process_ids_for(local.pod.hosts or 1)
+    return local
 
 
-def _resolve_local(pod: PodConfig) -> tuple[PodConfig, str]:
+def _cluster_address(pod: PodConfig) -> str | None:
+    if ray.is_initialized():
+        return None
+    given = os.environ.get("RAY_ADDRESS") or "auto"
+    if "://" in given:
+        raise InputError(
+            f"RAY_ADDRESS is {given}, which a driver cannot join. Use `ray job submit`, "
+            "or set it to the head's HOST:PORT, or set pod.kind=local."
+        )
+    try:
+        return str(services.canonicalize_bootstrap_address_or_die(given))
+    except ConnectionError:
+        raise InputError(
+            f"a pod of kind {pod.kind} needs a Ray cluster, and none is attached. Use `ray job submit` "
+            "or set RAY_ADDRESS; `xrt cluster sim` starts a simulated slice."
+        ) from None
+    except ValueError as error:
+        raise InputError(f"RAY_ADDRESS is {given}, which is not a Ray address: {error}") from None
+
+
+def _resolve_local(pod: PodConfig) -> Target:
     if ray.is_initialized():
         raise InputError(
             "pod.kind=local starts a Ray of its own, but this process is already connected to one"
@@ -35,7 +64,7 @@ def _resolve_local(pod: PodConfig) -> tuple[PodConfig, str]:
     if pod.platform == "cpu" or not chips:
         why = "" if pod.platform == "cpu" else " (no TPU here)"
         pod = replace(pod, platform="cpu", hosts=pod.hosts or DEFAULT_LOCAL_HOSTS)
-        return pod, f"local CPU hosts{why}"
+        return Target(pod, f"local CPU hosts{why}")
 
     slice_hosts = ray.util.tpu.get_current_pod_worker_count() or 1
     if slice_hosts > 1:
@@ -48,4 +77,4 @@ def _resolve_local(pod: PodConfig) -> tuple[PodConfig, str]:
             f"pod.hosts is {pod.hosts}, but this machine's TPUs make one host; "
             "for CPU hosts set pod.platform=cpu"
         )
-    return replace(pod, platform="tpu", hosts=1), f"this machine's {chips} TPU chips"
+    return Target(replace(pod, platform="tpu", hosts=1), f"this machine's {chips} TPU chips")

@@ -8,6 +8,7 @@ from rich.console import Console
 
 from xrt.config.values import format_size
 from xrt.report import text
+from xrt.wording import plural
 
 
 def print_plan(plan: Mapping[str, Any], console: Console) -> None:
@@ -20,8 +21,8 @@ def print_plan(plan: Mapping[str, Any], console: Console) -> None:
             rows.append([case["id"], stage, label, *memory])
     headers = ["id", "stage", "case", "per device", "per host"]
     console.print(text.table(headers, rows, numeric=headers[3:]))
-    size = f"{text.plural(pod['hosts'], 'host')} of {text.plural(pod['devices_per_host'], 'device')}"
-    console.print(f"\n{text.plural(len(rows), 'case')} on {size}.")
+    size = f"{plural(pod['hosts'], 'host')} of {plural(pod['devices_per_host'], 'device')}"
+    console.print(f"\n{plural(len(rows), 'case')} on {size}.")
     if pod["assumed"]:
         console.print("That pod is assumed. Set pod.hosts, or pod.accelerator and pod.topology.")
 

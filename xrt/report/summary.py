@@ -11,6 +11,7 @@ from rich.text import Text
 from xrt.analysis.summary import summarize_checks, summarize_timings
 from xrt.report import text
 from xrt.results.run import Run
+from xrt.wording import plural
 
 Row = dict[str, Any]
 _FINDINGS_SHOWN = 10
@@ -52,7 +53,7 @@ def print_summary(run: Run, console: Console) -> None:
         console.print()
         console.print(stage, style="bold")
         if all(case["status"] == "pending" for case in cases):
-            console.print(f"{text.plural(len(cases), 'case')} not run")
+            console.print(f"{plural(len(cases), 'case')} not run")
         else:
             console.print(_stage_table(cases))
     console.print()
@@ -62,14 +63,14 @@ def print_summary(run: Run, console: Console) -> None:
 def _verdict(summary: Row) -> Text:
     counts = Counter(case["status"] for case in summary["cases"])
     tally = ", ".join(f"{count} {status}" for status, count in counts.items())
-    words = f"{text.plural(counts.total(), 'case')} ({tally})" if counts else "no cases"
+    words = f"{plural(counts.total(), 'case')} ({tally})" if counts else "no cases"
     if summary["platform"]:
         pod = summary["pod"]
         where = (
             f"{pod['slices']} x {pod['accelerator']} {pod['topology']}" if "topology" in pod else pod["kind"]
         )
-        devices = text.plural(summary["devices"], f"{summary['platform']} device")
-        words += f" on {text.plural(pod['hosts'], 'host')}, {devices} ({where})"
+        devices = plural(summary["devices"], f"{summary['platform']} device")
+        words += f" on {plural(pod['hosts'], 'host')}, {devices} ({where})"
     return Text.assemble(
         (summary["status"].upper(), f"bold {text.STATUS_STYLES[summary['status']]}"), ": ", words
     )

@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from operator import itemgetter
 from typing import Any, TypeVar
 
 import numpy as np
@@ -58,6 +59,7 @@ class Bench:
             }
             for (check, device), difference in self._verdicts.items()
         ]
+        checks.sort(key=itemgetter("device"))
         metrics = [
             {"name": name, "value": value} for name, value in self.client.metrics.since(before).items()
         ]

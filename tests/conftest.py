@@ -1,0 +1,12 @@
+import os
+
+import jax
+import pytest
+
+# Tests never join the developer's own cluster, and never start an accelerator.
+for name in ("RAY_ADDRESS", "RAY_JOB_CONFIG_JSON_ENV_VAR", "XLA_USE_IFRT", "FORCE_COLOR", "COLUMNS"):
+    os.environ.pop(name, None)
+jax.config.update("jax_platforms", "cpu")
+jax.config.update("jax_num_cpu_devices", 4)
+
+pytest.register_assert_rewrite("support")

@@ -1,0 +1,128 @@
+"""Helpers that several test files share."""
+
+import contextlib
+import json
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+
+from xrt.config.load import load_config
+from xrt.orchestrator.runner import gang_for
+from xrt.orchestrator.workflow import Workflow
+from xrt.pod import target
+from xrt.results.store import RunStore
+
+ROOT = Path(__file__).parents[1]
+XRT = [sys.executable, "-m", "xrt"]
+SMOKE_CASES = 10
+# Only a broken run comes near this.
+PATIENCE = 240
+
+
+def wait_until(condition, what):
+    give_up = time.monotonic() + PATIENCE
+    while not (found := condition()):
+        assert time.monotonic() < give_up, f"never saw {what}"
+        time.sleep(0.05)
+    return found
+
+
+def finish(command, **options):
+    return subprocess.run(
+        list(map(str, command)), capture_output=True, text=True, timeout=PATIENCE, check=False, **options
+    )
+
+
+@contextlib.contextmanager
+def started(command, **options):
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen(list(map(str, command)), **{**pipes, **options}) as process:
+        try:
+            yield process
+        finally:
+            process.terminate()
+
+
+def last_line(output):
+    return json.loads(output.splitlines()[-1])
+
+
+def family(pid):
+    return psutil.Process(pid).children(recursive=True)
+
+
+def still_running(processes):
+    running = []
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            if process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
+                running.append(process)
+    return running
+
+
+def listening_addresses(processes):
+    addresses = set()
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            sockets = process.net_connections("tcp")
+            addresses |= {
+                item.laddr.ip.removeprefix("::ffff:") for item in sockets if item.status == "LISTEN"
+            }
+    return addresses
+
+
+def watch_connections(folder):
+    """Variables that make every Python process log the addresses that it dials, and that log's reader."""
+    log = folder / "connections.log"
+    (folder / "sitecustomize.py").write_text(f"""
+import sys
+
+def note(event, args):
+    if event in ("socket.connect", "socket.sendto") and isinstance(args[1], tuple):
+        host = args[1][0]
+    elif event in ("socket.getaddrinfo", "socket.gethostbyname"):
+        host = args[0]
+    else:
+        return
+    with open({str(log)!r}, "a") as file:
+        print(host, file=file)
+
+sys.addaudithook(note)
+""")
+    return {"PYTHONPATH": str(folder)}, lambda: set(log.read_text().split())
+
+
+def column(table, name):
+    return table[name].to_pylist()
+
+
+def new_store(folder):
+    return RunStore(str(folder), config={}, versions={})
+
+
+class Quiet:
+    def say(self, message):
+        pass
+
+    def case_started(self, case, done, planned):
+        pass
+
+    case_ended = case_started
+
+
+@contextlib.contextmanager
+def live_gang(folder, *overrides):
+    """A real gang, and a function that gives a Workflow on it with a store of its own."""
+    config = load_config("smoke", overrides)
+    with gang_for(config, target.resolve(config.pod), [], new_store(folder), Quiet()) as gang:
+        yield gang, lambda out: Workflow(config, gang, new_store(out), Quiet())
+
+
+def on_host(gang, host, function):
+    """Runs a function inside a host's process."""
+    import ray
+
+    return ray.get(gang._actors.handles[host].__ray_call__.remote(lambda actor: function()))

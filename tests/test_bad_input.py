@@ -1,0 +1,154 @@
+import signal
+
+import pytest
+from support import new_store
+from typer.testing import CliRunner
+
+import xrt
+from xrt.cli.main import app
+
+
+@pytest.fixture(autouse=True)
+def scratch(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    handlers = {number: signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGHUP)}
+    yield
+    for number, handler in handlers.items():
+        signal.signal(number, handler)
+
+
+def refusal(*arguments):
+    result = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+    assert (result.exit_code, result.stdout) == (2, "")
+    (message,) = result.stderr.splitlines()
+    return message
+
+
+@pytest.mark.parametrize(
+    ("overrides", "expected"),
+    [
+        ("sed=1", "unknown key 'sed'. Did you mean 'seed'?"),
+        ("pod.host=2", "unknown key 'pod.host'. Did you mean 'pod.hosts'?"),
+        ("stages.host_device.sise=1", "stages.host_device: unknown parameter 'sise'. Did you mean 'size'?"),
+        ("stages.host_devcie.size=1", "Did you mean 'host_device'?"),
+        ("stages.a.kind=colective", "unknown stage kind 'colective'. Did you mean 'collective'?"),
+        ("stages.collective.size={start:1}", "unknown range key"),
+        ("stages.collective.size.strat=1", "unknown range key 'strat'. Did you mean 'start'?"),
+        ("stages.spmd.check=pmus", "unknown check 'pmus'"),
+        ("pod.hosts=two", "pod.hosts: Value 'two'"),
+        ("pod.hosts=true", "pod.hosts: Value 'True'"),
+        ("pod.hosts=0", "pod.hosts: expected a whole number of at least 1, found 0"),
+        ("pod.hosts.count=1", "pod.hosts: "),
+        ("pod=4", "pod: expected a mapping"),
+        ("pod.kind=slise", "Did you mean 'slice'?"),
+        ("pod.process_ids=[0,0]", "pod.process_ids: expected each of 0"),
+        ("pod.process_ids=[[0],1]", "pod.process_ids"),
+        ("pod.process_ids=[2,0,1]", "pod.process_ids has 3 ids for 2 hosts"),
+        ("pod.process_ids={a:1}", "pod.process_ids"),
+        ("pod.platform=tpu", "this machine has no TPU"),
+        ("pod.accelerator=v6", "Did you mean 'v6e'?"),
+        ("pod.topology=16", "pod.topology: expected a topology such as 4x4"),
+        ("pod.accelerator=v4 pod.topology=4x4", "a v4 topology has 3 sides"),
+        ("pod.accelerator=v6e pod.topology=4x12", "Ray knows no v6e 4x12 slice. Topologies: 1x1, 2x2"),
+        ("pod.accelerator=v6e pod.topology=4x4 pod.hosts=2", "pod.hosts is 2, but 1 x v6e 4x4 has 4 hosts"),
+        ("pod.kind=local pod.topology=4x4", "describe a slice, but pod.kind is local"),
+        ("pod.kind=slice", "needs a Ray cluster, and none is attached"),
+        ("seed=-1", "seed: expected a whole number of at least 0"),
+        ("seed=${nowhere}", "seed: Interpolation key 'nowhere' not found"),
+        ("seed=???", "seed"),
+        ("seed", "expected an override like pod.hosts=4"),
+        ("seed=[1", "cannot read the override 'seed=[1'"),
+        ("timeouts.case=0", "timeouts.case: expected a positive number of seconds"),
+        ("runtime.client=ifrt", "no ifrt client"),
+        ("stages=[spmd]", "stages: expected a mapping"),
+        ("stages={}", "there is nothing to run"),
+        ("stages.spmd=3", "stages.spmd: expected a mapping of parameters"),
+        ("stages.collective.size=big", "stages.collective.size: expected a size such as"),
+        ("stages.collective.size=[]", "an empty list leaves nothing to run"),
+        ("stages.collective.runs=1.5", "stages.collective.runs: expected a whole number"),
+        ("stages.collective.size.start=1", "a range needs start, end, and one of"),
+        ("stages.collective.size={'start':1,'end':9,'multiplier':1}", "multiplier: expected a whole number"),
+        ("stages.collective.size={'start':9,'end':1,'step':1}", "starts at 9, after its end 1"),
+        ("stages.collective.size={'start':1,'end':1TiB,'step':1}", "more than 100,000 values"),
+        ("stages.collective.size={'start':1,'end':9999,'step':1} stages.collective.dtype=[f32,f16,bf16] "
+         "stages.collective.runs=[1,2,3,4]", "119,988 cases are more than the limit"),
+        ("pipeline=bnech", "Did you mean 'bench'?"),
+        ("pipeline=nowhere.py", "the file nowhere.py does not exist"),
+        ("out=", "out: expected a folder or a URI"),
+        ("out=/dev/null/run", "out: cannot write to /dev/null/run"),
+        ("out=nosuch://bucket/run", "cannot open nosuch://bucket/run"),
+    ],
+)  # fmt: skip
+def test_bad_overrides(tmp_path, overrides, expected):
+    assert expected in refusal("run", "smoke", *overrides.split())
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("content", "expected"),
+    [
+        (b"pod:\n  topolgy: 4x4\n", "unknown key 'pod.topolgy'. Did you mean 'pod.topology'?"),
+        (b"seed: 1\nseed: 2\n", "line 2: found duplicate key seed"),
+        (b"stages:\n\tspmd: {}\n", "is not valid YAML: line 2"),
+        (b"- spmd\n", "must hold a mapping"),
+        (b"7\n", "must hold a mapping"),
+        (b"\xff\x00\x80", "is not valid YAML"),
+        (b"stages: {1: {kind: spmd}}", "stages"),
+        (b"seed: ${out}\nout: ${seed}\n", "Recursive interpolation"),
+        (b"", "there is nothing to run"),
+    ],
+)
+@pytest.mark.parametrize("command", ["run", "plan"])
+def test_bad_files(tmp_path, command, content, expected):
+    (tmp_path / "bad.yaml").write_bytes(content)
+    assert expected in refusal(command, "bad.yaml")
+
+
+@pytest.mark.parametrize(
+    ("source", "expected"),
+    [
+        ("def pipeline(flow:\n", "mine.py, line 1"),
+        ("\nimport nothing_here\n", "mine.py, line 2: ModuleNotFoundError"),
+        ("def main(flow): pass\n", "must define a function `pipeline(flow)`"),
+        ("def pipeline(): pass\n", "must define a function `pipeline(flow)`"),
+    ],
+)
+def test_bad_pipelines(tmp_path, source, expected):
+    (tmp_path / "mine.py").write_text(source)
+    assert expected in refusal("run", "smoke", "pipeline=mine.py")
+
+
+def test_missing_configs():
+    assert "Did you mean 'smoke'?" in refusal("run", "smok")
+    assert "the config file conf/mine.yaml does not exist" in refusal("run", "conf/mine.yaml")
+    assert "is a folder" in refusal("run", ".")
+
+
+def test_a_run_is_never_overwritten(tmp_path):
+    new_store(tmp_path / "old").finish("passed")
+    before = {path: path.read_bytes() for path in tmp_path.rglob("*.*")}
+    assert "already holds a run" in refusal("run", "smoke", "out=old")
+    assert {path: path.read_bytes() for path in tmp_path.rglob("*.*")} == before
+
+
+def test_the_job_servers_address_is_not_a_clusters(monkeypatch):
+    monkeypatch.setenv("RAY_ADDRESS", "http://127.0.0.1:8265")
+    assert "Use `ray job submit`" in refusal("run", "smoke")
+
+
+def test_showing_what_is_not_a_run(tmp_path):
+    assert "is not a run: it has no run.json" in refusal("show", tmp_path)
+    assert "is not a run: it does not exist" in refusal("show", "nowhere")
+
+
+def test_bad_simulations():
+    assert "--accelerator: unknown accelerator 'v9'" in refusal("cluster", "sim", "--accelerator", "v9")
+    assert "Ray knows no v6e 6x6 slice" in refusal("cluster", "sim", "--topology", "6x6")
+    assert "hold 4 chips" in refusal("cluster", "sim", "--chips-per-host", "8")
+
+
+def test_python_callers_get_the_same_message():
+    with pytest.raises(xrt.InputError, match=r"Did you mean 'pod\.hosts'"):
+        xrt.run("smoke", ["pod.host=2"])
+    with pytest.raises(xrt.InputError, match="must be a list"):
+        xrt.run("smoke", "seed=1")

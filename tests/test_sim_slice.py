@@ -1,0 +1,83 @@
+"""A simulated v6e 4x4 slice, started by its command and used through `ray job submit`."""
+
+import os
+import shlex
+import signal
+import socket
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import support
+from support import ROOT, SMOKE_CASES, XRT, column
+
+import xrt
+
+RAY = Path(sys.executable).with_name("ray")
+
+
+@pytest.fixture(scope="module")
+def sim(tmp_path_factory):
+    home = tmp_path_factory.mktemp("home")
+    watching, dialled = support.watch_connections(tmp_path_factory.mktemp("watch"))
+    command = [*XRT, "cluster", "sim", "--accelerator", "v6e", "--topology", "4x4"]
+    with (
+        support.started([sys.executable, "-c", "input()"], stdin=-1) as bystander,
+        support.started(command, env={**os.environ, **watching, "HOME": str(home)}, stderr=None) as process,
+    ):
+        variables = {}
+        while not (line := process.stdout.readline()).startswith("# Ready"):
+            assert line, "the simulation ended before it was ready"
+            if line.startswith("export"):
+                variables.update([shlex.split(line)[1].split("=", 1)])
+        yield SimpleNamespace(variables=variables, home=home, process=process, dialled=dialled)
+
+        family = support.family(process.pid)
+        process.send_signal(signal.SIGTERM)
+        assert process.wait(support.PATIENCE) == 0
+        assert support.still_running(family) == []
+        assert bystander.poll() is None
+
+
+def submit(sim, *arguments):
+    command = [RAY, "job", "submit", "--working-dir", ".", "--", "python", "-m", "xrt", *arguments]
+    job = support.finish(command, cwd=ROOT, env={**os.environ, **sim.variables})
+    assert job.returncode == 0, job.stdout + job.stderr
+    (outcome,) = (line for line in job.stdout.splitlines() if line.startswith('{"status"'))
+    return xrt.load_run(support.last_line(outcome)["out"]), job.stdout
+
+
+def ask_ray(sim, code):
+    """Runs a driver of its own on the slice, which prints one line and holds what it has until closed."""
+    script = f"import json, ray; ray.init(); {code}; input()"
+    return support.started([sys.executable, "-uc", script], env={**os.environ, **sim.variables}, stdin=-1)
+
+
+def test_smoke_through_ray_job_submit(sim, tmp_path):
+    run, _ = submit(sim, "run", "smoke", "pod.platform=cpu", f"out={tmp_path}")
+    assert (run.status, run.out) == ("passed", str(tmp_path))
+    assert column(run.cases, "status") == ["passed"] * SMOKE_CASES
+    assert run.pod == {"kind": "slice", "hosts": 4, "slices": 1, "accelerator": "v6e", "topology": "4x4"}
+    labels = "{node['NodeID']: node['Labels'].get('ray.io/tpu-worker-id') for node in ray.nodes()}"
+    with ask_ray(sim, f"print(json.dumps({labels}))") as driver:
+        worker_ids = support.last_line(driver.stdout.readline())
+    assert len(set(column(run.hosts, "node_id"))) == 4
+    assert (
+        [int(worker_ids[node]) for node in column(run.hosts, "node_id")]
+        == column(run.hosts, "host")
+        == [0, 1, 2, 3]
+    )
+
+
+def test_a_jobs_relative_output_goes_to_a_lasting_place(sim):
+    run, log = submit(
+        sim, "run", "smoke", "pod.kind=nodes", "pod.hosts=1", "pod.platform=cpu", "out=runs/mine"
+    )
+    assert (run.status, run.out) == ("passed", str(sim.home / "xrt-runs" / "runs" / "mine"))
+    assert f"Results: {run.out}" in log
+
+
+def test_the_simulation_stays_on_loopback(sim):
+    assert support.listening_addresses(support.family(sim.process.pid)) == {"127.0.0.1"}
+    assert {"127.0.0.1"} <= sim.dialled() <= {"127.0.0.1", "localhost", socket.gethostname()}

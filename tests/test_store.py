@@ -1,0 +1,157 @@
+import json
+import shutil
+import sys
+
+import pyarrow.parquet as pq
+import pytest
+from support import ROOT, column, finish, new_store
+
+import xrt
+from xrt.errors import StoreError
+from xrt.results.folder import Folder
+from xrt.results.tables import SCHEMAS, make_table
+
+STORED = ROOT / "tests" / "runs" / "format-1"
+
+
+def case(name, **more):
+    return {"case_id": name, "stage": "s", "params": "{}", **more}
+
+
+def rows(name):
+    return {table: make_table(table, [{"case_id": name, "stage": "s"}]) for table in ("timings", "checks")}
+
+
+@pytest.fixture
+def store(tmp_path):
+    store = new_store(tmp_path / "run")
+    store.plan([case("a"), case("b")])
+    store.commit(case("a", status="passed"), rows("a"))
+    return store
+
+
+def test_cases_not_yet_run_are_pending(store):
+    run = xrt.load_run(store.location)
+    assert (run.status, run.passed) == ("incomplete", False)
+    assert list(zip(column(run.cases, "case_id"), column(run.cases, "status"), strict=True)) == [
+        ("a", "passed"),
+        ("b", "pending"),
+    ]
+
+
+def test_two_stages_may_hold_the_same_case(store):
+    store.plan([case("a", stage="twin")])
+    assert column(xrt.load_run(store.location).cases, "status") == ["passed", "pending", "pending"]
+
+
+def test_a_loaded_run_does_not_change_under_its_reader(store):
+    run = xrt.load_run(store.location)
+    store.commit(case("b", status="passed"), rows("b"))
+    assert column(run.timings, "case_id") == ["a"]
+    assert column(run.cases, "status") == ["passed", "pending"]
+
+
+@pytest.mark.parametrize("writes_before_death", range(3))
+def test_a_writer_killed_mid_file_leaves_no_trace_of_its_case(tmp_path, writes_before_death):
+    script = f"""
+import os, signal
+from xrt.results.folder import Folder
+from xrt.results.store import RunStore
+from xrt.results.tables import make_table
+
+def commit(name):
+    row = {{"case_id": name, "stage": "s", "status": "passed"}}
+    store.commit(row, {{table: make_table(table, [row]) for table in ("timings", "checks")}})
+
+def put_and_die(self, path, data, put=Folder._put, left=iter(range({writes_before_death}))):
+    if next(left, None) is None:
+        put(self, path, data[: len(data) // 2])
+        os.kill(os.getpid(), signal.SIGKILL)
+    put(self, path, data)
+
+store = RunStore({str(tmp_path)!r}, config={{}}, versions={{}})
+commit("a")
+Folder._put = put_and_die
+commit("b")
+"""
+    assert finish([sys.executable, "-c", script]).returncode == -9
+    run = xrt.load_run(tmp_path)
+    assert [column(table, "case_id") for table in (run.cases, run.timings, run.checks)] == [["a"]] * 3
+    for table, schema in SCHEMAS.items():
+        assert pq.read_table(tmp_path / table).schema.names == schema.names
+
+
+def test_a_failed_write_names_the_run_and_keeps_the_rest(store, tmp_path):
+    shutil.rmtree(tmp_path / "run" / "metrics")
+    with pytest.raises(StoreError, match=store.location):
+        store.commit(case("b", status="passed"), {**rows("b"), "metrics": make_table("metrics", [{}])})
+    assert column(xrt.load_run(store.location).timings, "case_id") == ["a"]
+    assert not list((tmp_path / "run").glob(".draft*"))
+
+
+def test_a_uri_is_a_place_too(tmp_path):
+    uri = (tmp_path / "a run").as_uri()
+    new_store(uri).finish("passed")
+    assert xrt.load_run(uri).passed
+    assert xrt.load_run(tmp_path / "a run").passed
+
+
+def test_discarding_spares_the_users_files(tmp_path):
+    (tmp_path / "notes.txt").write_text("mine")
+    new_store(tmp_path).discard()
+    assert Folder(str(tmp_path)).list() == ["notes.txt"]
+
+
+def test_a_folder_with_a_tables_name_is_refused(tmp_path):
+    (tmp_path / "events").mkdir()
+    with pytest.raises(xrt.InputError, match="already holds 'events'"):
+        new_store(tmp_path)
+
+
+def test_a_damaged_part_is_named(store, tmp_path):
+    (part,) = (tmp_path / "run" / "timings").glob("case-*")
+    part.write_bytes(part.read_bytes()[:100])
+    with pytest.raises(xrt.InputError, match=part.name):
+        _ = xrt.load_run(store.location).timings
+
+
+@pytest.mark.parametrize(
+    ("manifest", "expected"),
+    [
+        ('{"format_version": 99}', "format version 99"),
+        ("{}", "is not xrt's"),
+        ("{", "cannot read"),
+        ("[]", "read"),
+    ],
+)
+def test_a_strange_manifest_is_named(tmp_path, manifest, expected):
+    (tmp_path / "run.json").write_text(manifest)
+    with pytest.raises(xrt.InputError, match=expected):
+        xrt.load_run(tmp_path)
+
+
+def test_a_run_of_format_1_opens_whole():
+    run = xrt.load_run(STORED)
+    assert (run.status, run.platform, run.pod["hosts"]) == ("passed", "cpu", 2)
+    assert {table: getattr(run, table).num_rows for table in SCHEMAS} == {
+        "hosts": 2,
+        "devices": 4,
+        "cases": 3,
+        "timings": 24,
+        "checks": 12,
+        "metrics": 52,
+        "findings": 0,
+        "events": 7,
+    }
+    assert json.loads(run.cases["params"][0].as_py())["size"] == 2**20
+
+
+def test_reading_imports_neither_jax_nor_ray():
+    script = f"""
+import sys, xrt
+from xrt.cli.main import app
+xrt.load_run({str(STORED)!r}).timings
+app(["show", {str(STORED)!r}], standalone_mode=False)
+print(sorted({{"jax", "ray"}} & sys.modules.keys()))
+"""
+    assert finish([sys.executable, "-c", script]).stdout.splitlines()[-1] == "[]"
