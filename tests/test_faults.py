@@ -4,7 +4,6 @@ import os
 import signal
 import textwrap
 
-import pytest
 import support
 from support import XRT, column, last_line, wait_until
 
@@ -43,7 +42,6 @@ def strike(tmp_path, choose_pid, number):
     return run, stdout
 
 
-@pytest.mark.jax
 def test_the_death_of_the_coordinators_host_names_it_and_not_its_victims(tmp_path):
     run, stdout = strike(tmp_path, lambda driver, hosts: hosts[0], signal.SIGKILL)
     assert verdicts(run) == [("lost_host", 0)]

@@ -37,7 +37,6 @@ def smoke(tmp_path_factory):
     return SimpleNamespace(**locals(), run=xrt.load_run(out))
 
 
-@pytest.mark.jax
 def test_smoke_passes_on_two_hosts_of_two_devices(smoke):
     assert last_line(smoke.stdout) == {"status": "passed", "platform": "cpu", "out": str(smoke.out)}
     assert column(smoke.run.cases, "status") == ["passed"] * SMOKE_CASES
@@ -72,7 +71,6 @@ def test_plain_pyarrow_sees_each_row_once(smoke):
         assert set(column(getattr(smoke.run, table), "attempt")) <= {1}
 
 
-@pytest.mark.jax
 def test_it_stays_on_loopback(smoke):
     assert smoke.listening == {"127.0.0.1"}
     assert {"127.0.0.1"} <= smoke.dialled() <= {"127.0.0.1", "localhost", socket.gethostname()}

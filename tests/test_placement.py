@@ -3,6 +3,7 @@
 import contextlib
 import os
 import signal
+import threading
 
 import pytest
 import ray
@@ -57,12 +58,21 @@ def refusal(tmp_path, *overrides):
 
 
 @contextlib.contextmanager
-def one_chip_held(node):
+def one_chip_held(node, **more):
     labels = {name: node.labels[name] for name in (nodes.SLICE_NAME, nodes.WORKER_ID)}
-    group = ray.util.placement_group([{"TPU": 1}], bundle_label_selector=[labels])
+    group = ray.util.placement_group([{"TPU": 1, **more}], bundle_label_selector=[labels])
     wait_until(lambda: node_of(node.slice_name, node.worker_id).free.get("TPU") == 3, "the chip taken")
-    yield
+    yield group
     ray.util.remove_placement_group(group)
+
+
+def release_once_ray_waits(holder):
+    groups = ray.util.placement_group_table
+    wait_until(
+        lambda: any((group["state"], len(group["bundles"])) == ("PENDING", 2) for group in groups().values()),
+        "a pending slice",
+    )
+    ray.util.remove_placement_group(holder)
 
 
 def test_two_slices_make_one_pod(sim, tmp_path):
@@ -143,10 +153,17 @@ def test_a_lost_node_then_a_short_slice_then_an_odd_replacement(sim, tmp_path):
     wait_until(lambda: len(nodes.live_nodes()) == 4, "Ray giving the node up")
     assert f"slice '{name}' (v6e 2x4, 1 of 2 hosts up, missing worker 1" in refusal(tmp_path, "pod.slices=2")
 
+    # Ray can only wait on the short slice, until the other comes free.
+    other = "sim-1" if name == "sim-0" else "sim-0"
+    with one_chip_held(node_of(other, 0), **{"TPU-v6e-8-head": 1}) as holder:
+        release = threading.Thread(target=release_once_ray_waits, args=[holder])
+        release.start()
+        assert placed(CPU) == [(other, 0), (other, 1)]
+        release.join()
+
     sim.start_host(int(name[-1]), 1, {"XLA_FLAGS": "--xla_cpu_enable_fast_math=true"})
-    other = node_of("sim-1" if name == "sim-0" else "sim-0", 1)
     wait_until(lambda: all(found.is_usable for found in slices.find_slices(nodes.live_nodes())), "the slices")
-    with one_chip_held(other):
+    with one_chip_held(node_of(other, 1)):
         run = xrt.run("smoke", [CPU, f"out={tmp_path}/odd"])
     assert (run.status, column(run.findings, "host")) == ("incomplete", [1])
     assert (

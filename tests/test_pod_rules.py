@@ -5,13 +5,12 @@ import random
 
 import pytest
 import ray.util.tpu
-from ray.exceptions import ActorDiedError, RayTaskError
 
 from xrt.config.schema import PodConfig
 from xrt.errors import InputError
 from xrt.orchestrator.destination import choose_destination
 from xrt.pod import nodes, rollcall, slices, target
-from xrt.pod.blame import Evidence, blame
+from xrt.pod.blame import KILLED, Evidence, Failure, blame
 from xrt.pod.gang import confirm_backends
 from xrt.pod.subsets import Place, choose_hosts
 from xrt.runtime.startup import Backend, LocalDevice
@@ -73,7 +72,7 @@ def test_confirming_platform_and_devices(backends, per_host, expected):
     assert [finding.message for finding in findings] == expected
 
 
-RAISED = RayTaskError("run_case", "Traceback: ...", ConnectionError("peer closed"))
+RAISED = Failure("ConnectionError: peer closed", "Traceback: ...")
 
 
 @pytest.mark.parametrize(
@@ -81,8 +80,8 @@ RAISED = RayTaskError("run_case", "Traceback: ...", ConnectionError("peer closed
     [
         ({0: RAISED}, {"gone": {2}}, ("lost_host", 2)),
         ({0: RAISED}, {"dead": {2}}, ("lost_host", 2)),
-        ({0: ActorDiedError()}, {"dead": {0, 1, 2}}, ("lost_host", 0)),
-        ({0: ActorDiedError()}, {"dead": {0, 1}, "silent": {3}}, ("hung_host", 3)),
+        ({0: KILLED}, {"dead": {0, 1, 2}}, ("lost_host", 0)),
+        ({0: KILLED}, {"dead": {0, 1}, "silent": {3}}, ("hung_host", 3)),
         ({1: RAISED}, {}, ("crashed_host", 1)),
         ({}, {}, ("timeout", None)),
     ],

@@ -6,8 +6,6 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from xrt.runtime.pjrt import PjrtClient
 from xrt.runtime.program import ArgumentError, Program
 
-pytestmark = pytest.mark.jax
-
 
 @pytest.fixture
 def client():

@@ -17,7 +17,6 @@ from xrt.stages.compare import Expected, exact_difference
 from xrt.stages.group import Group
 from xrt.stages.loop import Bench
 
-pytestmark = pytest.mark.jax
 CONFIG = load_config("smoke")
 
 

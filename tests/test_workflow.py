@@ -11,7 +11,6 @@ from xrt.orchestrator.inputs import shard_inputs
 from xrt.orchestrator.plan import resolve_stage
 from xrt.stages import spmd
 
-pytestmark = pytest.mark.jax
 PROCESS_IDS = [2, 0, 1]
 
 

@@ -1,15 +1,17 @@
 """One actor on each seat of a reservation, called together. A call ends at the first failure."""
 
+import re
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import ray
-from ray.exceptions import ActorUnavailableError, RayError
+from ray.exceptions import ActorDiedError, ActorUnavailableError, RayError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
 
-from xrt.pod.blame import Evidence, blame
+from xrt.pod.blame import KILLED, Evidence, Failure, blame
 from xrt.pod.errors import PodError
 from xrt.pod.host import WATCH_GROUP, Host
 from xrt.pod.nodes import live_nodes
@@ -22,6 +24,7 @@ _POLL_SECONDS = 0.1
 _PING_SECONDS = 20
 _LOG_SECONDS = 5
 _LOG_BYTES = 2000
+_COLOURS = re.compile(r"\x1b\[[\d;]*m")
 
 
 @dataclass(frozen=True)
@@ -60,12 +63,13 @@ class Actors:
         self, method: str, arguments: Mapping[int, Sequence[Any]], doing: str, limit: Deadline
     ) -> dict[int, Any]:
         """Calls the hosts that `arguments` names. Raises PodError with the host to blame."""
-        pending = {getattr(self.handles[host], method).remote(*arguments[host]): host for host in arguments}
+        pending = {self.handles[host].call.remote(method, *arguments[host]): host for host in arguments}
         answers: dict[int, Any] = {}
         while pending:
-            errors = _collect(pending, answers)
-            if errors:
-                raise self._failure(Evidence(doing, self.names, errors))
+            arrived = _collect(pending)
+            if failures := {host: why for host in arrived if (why := _as_failure(arrived[host]))}:
+                raise self._failure(Evidence(doing, self.names, failures))
+            answers |= arrived
             if pending and not limit.left:
                 waiting = sorted(pending.values())
                 who = (
@@ -86,23 +90,23 @@ class Actors:
 
     def _failure(self, evidence: Evidence) -> PodError:
         # Before the roll call ends hosts do not depend on each other, and silence only means a slow import.
-        if self.logs or not evidence.first_errors:
+        if self.logs or not evidence.first_failures:
             evidence = self._with_pings(evidence)
         findings = blame(replace(evidence, gone=self._gone()))
         return PodError(self._with_log(findings[0]), *findings[1:])
 
     def _with_pings(self, evidence: Evidence) -> Evidence:
         pending = {handle.ping.remote(): host for host, handle in enumerate(self.handles)}
-        errors: dict[int, RayError] = {}
+        dead = set()
         limit = deadline("", _PING_SECONDS)
         while pending and limit.left and not self._gone():
-            for host, error in _collect(pending, {}).items():
-                if isinstance(error, ActorUnavailableError):  # Ray does not know yet what became of it.
+            for host, answer in _collect(pending).items():
+                if isinstance(answer, ActorUnavailableError):  # Ray does not know yet what became of it.
                     time.sleep(_POLL_SECONDS)
                     pending[self.handles[host].ping.remote()] = host
-                else:
-                    errors[host] = error
-        return replace(evidence, silent=frozenset(pending.values()), dead=frozenset(errors))
+                elif isinstance(answer, RayError):
+                    dead.add(host)
+        return replace(evidence, silent=frozenset(pending.values()), dead=frozenset(dead))
 
     def _gone(self) -> frozenset[int]:
         alive = {node.node_id for node in live_nodes()}
@@ -124,22 +128,35 @@ class Actors:
         )
 
 
-def _collect(pending: dict[Any, int], answers: dict[int, Any]) -> dict[int, RayError]:
-    """Waits briefly, moves what has finished out of `pending`, and returns the errors among it."""
-    errors = {}
+def _collect(pending: dict[Any, int]) -> dict[int, Any]:
+    """Waits briefly, and moves what has finished out of `pending`. Ray's errors count as answers."""
+    arrived = {}
     ready, _ = ray.wait(list(pending), num_returns=len(pending), timeout=_POLL_SECONDS)
     for reference in ready:
         host = pending.pop(reference)
         try:
-            answers[host] = ray.get(reference)
+            arrived[host] = ray.get(reference)
         except RayError as error:
-            errors[host] = error
-    return errors
+            arrived[host] = error
+    return arrived
+
+
+def _as_failure(answer: object) -> Failure | None:
+    if not isinstance(answer, RayError):
+        return answer if isinstance(answer, Failure) else None
+    text = _COLOURS.sub("", str(answer)).strip()
+    lines = text.splitlines()
+    if isinstance(answer, RayTaskError) or getattr(answer, "actor_init_failed", False):
+        return Failure(lines[-1], text)  # As when the host cannot import xrt.
+    if isinstance(answer, ActorDiedError):
+        # For a sudden end, Ray gives only a long list of guesses.
+        return KILLED if "connection error code" in text else Failure(lines[-1])
+    return Failure(lines[0])
 
 
 @ray.remote(num_cpus=0)
 def _read_log_end(path: str) -> str:
-    with open(path, "rb") as log:  # noqa: PTH123
+    with Path(path).open("rb") as log:
         log.seek(max(0, log.seek(0, 2) - _LOG_BYTES))
         lines = log.read().decode(errors="replace").splitlines()
     # Lines such as ":actor_name:" are Ray's bookkeeping.

@@ -18,6 +18,7 @@ import tenacity
 from ray._private import ray_constants
 from ray._private.node import Node
 from ray._private.parameter import RayParams
+from ray._private.utils import write_ray_address
 from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 
 from xrt.pod.environment import environment
@@ -104,6 +105,8 @@ class EmbeddedRay:
             num_gpus=0,
             object_store_memory=_OBJECT_STORE_BYTES,
             include_log_monitor=False,  # type: ignore[arg-type]
+            # Free ports, since the defaults clash between nodes and with any other Ray here.
+            dashboard_agent_listen_port=0,
             min_worker_port=0,
             max_worker_port=0,
             **options,
@@ -118,6 +121,8 @@ class EmbeddedRay:
         finally:
             self._note_processes(node)
         self._nodes.append(node)
+        # A job looks for its cluster here. Failing that, it takes any Ray that runs on this machine.
+        write_ray_address(node.gcs_address, folder)
 
     def _note_processes(self, node: Node) -> None:
         for group in getattr(node, "all_processes", {}).values():

@@ -3,6 +3,7 @@
 import functools
 import os
 import socket
+import traceback
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -13,6 +14,7 @@ from ray._common.network_utils import build_address
 from ray._private.accelerators.tpu import wait_for_tpu_vfio_ready
 
 from xrt.pod import rollcall
+from xrt.pod.blame import Failure
 from xrt.results.tables import make_table, to_ipc
 from xrt.runtime import startup
 from xrt.stages.arrays import Index, Layout, LocalParts
@@ -37,6 +39,14 @@ class Roster:
 class Host:
     def __init__(self, host: int) -> None:
         self._host = host
+
+    def call(self, method: str, *arguments: Any) -> Any:
+        """Returns an error as text, since the driver may be unable to rebuild its type."""
+        try:
+            return getattr(self, method)(*arguments)
+        except Exception as error:
+            summary = f"{type(error).__name__}: {error}".partition("\n")[0]
+            return Failure(summary, traceback.format_exc().strip())
 
     def roll_call(self) -> dict[str, Any]:
         """Plain data, which a driver can read even when this host runs other code."""

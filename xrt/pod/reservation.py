@@ -17,8 +17,9 @@ from xrt.pod.connection import LOCAL_HOST_RESOURCE
 from xrt.pod.errors import PodError
 from xrt.pod.nodes import POD_TYPE, SLICE_NAME, Node, live_nodes
 from xrt.results.tables import Finding
+from xrt.wording import plural
 
-_POLL_SECONDS = 0.25
+_POLL_SECONDS = 1  # Ray waits for a placement group only in whole seconds.
 
 
 @dataclass(frozen=True)
@@ -60,11 +61,10 @@ class _Wait:
             self._say(f"Waiting up to {self.left:.0f} s for {wanted}; found {found}")
             self._said = found
 
-    def pause(self, wanted: str, found: str) -> None:
+    def go_on(self, wanted: str, found: str) -> None:
         if not self.left:
             raise self.failure(wanted, found)
         self.announce(wanted, found)
-        time.sleep(min(_POLL_SECONDS, self.left))
 
     def failure(self, wanted: str, found: str) -> PodError:
         message = f"wanted {wanted}; after {self._seconds:g} s (timeouts.placement) found {found}"
@@ -82,52 +82,65 @@ def _reserve_local(pod: PodConfig, wait: _Wait, cleanup: contextlib.ExitStack) -
     bundle = {LOCAL_HOST_RESOURCE: 1.0}
     group = ray.util.placement_group([bundle] * (pod.hosts or 1))
     cleanup.callback(ray.util.remove_placement_group, group)
-    if not group.wait(wait.left):
-        raise wait.failure(f"{pod.hosts} local hosts", "that Ray had not placed them")
+    while not group.wait(_POLL_SECONDS):
+        wait.go_on(f"{pod.hosts} local hosts", "Ray still starting")
     return Reservation(group, bundle, _seats(group), pod.platform)
 
 
 def _reserve_nodes(pod: PodConfig, wait: _Wait, cleanup: contextlib.ExitStack) -> Reservation:
-    while True:
-        nodes = live_nodes()
-        tpu_nodes = [node for node in nodes if node.tpus] if pod.platform != "cpu" else []
-        on_tpu = bool(tpu_nodes) or pod.platform == "tpu"
-        bundle = {"TPU": float(max((node.tpus for node in nodes), default=0))} if on_tpu else {"CPU": 1.0}
-        # A node without CPUs is Ray's way to say "run nothing here", as on many heads.
-        able = tpu_nodes if on_tpu else [node for node in nodes if node.resources.get("CPU", 0) >= 1]
-        count = pod.hosts or max(1, len(able))
-        wanted = f"{count} nodes with {'their TPUs' if on_tpu else 'a CPU'} free"
-        free = sum(node.has_free(bundle) for node in able)
-        found = (
-            f"{len(able)} with {'TPUs' if on_tpu else 'CPUs'} among {len(nodes)} nodes, {free} of them free"
-        )
-        if able or not on_tpu:
-            break
-        wait.pause(wanted, found)
+    on_tpu = pod.platform == "tpu" or (pod.platform == "auto" and any(node.tpus for node in live_nodes()))
+    # A node without CPUs is Ray's way to say "run nothing here", as on many heads.
+    resource = "TPU" if on_tpu else "CPU"
 
-    if on_tpu and (len({node.slice_name for node in able}) > 1 or count < len(able)):
+    def able() -> list[Node]:
+        return [node for node in live_nodes() if node.resources.get(resource, 0) >= 1]
+
+    def go_on(count: int, bundle: dict[str, float]) -> None:
+        nodes = able()
+        free = sum(node.has_free(bundle) for node in nodes)
+        wait.go_on(
+            f"{plural(count, 'node')} with {'all TPUs' if on_tpu else 'a CPU'} free",
+            f"{len(nodes)} with {resource}s among {plural(len(live_nodes()), 'node')}, {free} of them free",
+        )
+
+    while not (nodes := able()) and on_tpu:
+        go_on(pod.hosts or 1, {})
+        time.sleep(_POLL_SECONDS)
+    count = pod.hosts or max(1, len(nodes))
+    if on_tpu and (len({node.slice_name for node in nodes}) > 1 or count < len(nodes)):
         raise InputError("TPU hosts start only as whole slices; use pod.kind=slice, or pod.platform=cpu")
+    bundle = {resource: float(max(node.tpus for node in nodes) if on_tpu else 1)}
     group = ray.util.placement_group([bundle] * count, strategy="STRICT_SPREAD")
     cleanup.callback(ray.util.remove_placement_group, group)
-    if free < count:
-        wait.announce(wanted, found)
-    if not group.wait(wait.left):
-        raise wait.failure(wanted, found)
+    while not group.wait(_POLL_SECONDS):
+        go_on(count, bundle)
     return Reservation(group, bundle, _seats(group), "tpu" if on_tpu else "cpu")
 
 
 def _reserve_slices(pod: PodConfig, wait: _Wait, cleanup: contextlib.ExitStack) -> Reservation:
-    nodes = live_nodes()
-    while (shape := slices.choose_shape(pod, slices.find_slices(nodes))) is None:
-        wait.pause(slices.describe_wanted(pod, None), slices.describe_found(nodes))
-        nodes = live_nodes()
-    wanted = slices.describe_wanted(pod, shape)
-    candidates = [item for item in slices.find_slices(nodes) if item.shape == shape]
-    if sum(item.is_usable for item in candidates) < pod.slices:
-        wait.announce(wanted, slices.describe_found(nodes))
+    while (shape := slices.choose_shape(pod, slices.find_slices(live_nodes()))) is None:
+        wait.go_on(slices.describe_wanted(pod, None), slices.describe_found(live_nodes()))
+        time.sleep(_POLL_SECONDS)
+    while (reservation := _ask_for_slices(pod, shape, wait, cleanup)) is None:
+        pass
+    return reservation
 
-    # Some clusters count each core of a 7x chip as one TPU.
-    per_chip = max(1, candidates[0].nodes[0].tpus // shape.chips_per_host) if candidates else None
+
+def _ask_for_slices(
+    pod: PodConfig, shape: SliceShape, wait: _Wait, cleanup: contextlib.ExitStack
+) -> Reservation | None:
+    """Asks even for slices that are not there, since an autoscaler may add them.
+
+    Returns None when Ray is waiting on one slice while another has come free.
+    """
+
+    def candidates() -> list[slices.Slice]:
+        return [item for item in slices.find_slices(live_nodes()) if item.shape == shape]
+
+    wanted, seen = slices.describe_wanted(pod, shape), candidates()
+    if sum(item.is_usable for item in seen) < pod.slices:
+        wait.announce(wanted, slices.describe_found(live_nodes()))
+    selectors = _selectors(shape, pod.slices, seen)
     try:
         placed = slice_placement_group(
             shape.topology,
@@ -136,8 +149,9 @@ def _reserve_slices(pod: PodConfig, wait: _Wait, cleanup: contextlib.ExitStack) 
             resources_per_bundle={"CPU": 0},
             num_slices=pod.slices,
             chips_per_vm=shape.chips_per_host,
-            tpu_resource_per_chip=per_chip,
-            bundle_label_selector=_selectors(shape, pod.slices, candidates),
+            # Some clusters count each core of a 7x chip as one TPU.
+            tpu_resource_per_chip=max(1, seen[0].nodes[0].tpus // shape.chips_per_host) if seen else None,
+            bundle_label_selector=selectors,
             head_reservation_timeout_s=wait.left,
         )
     except TimeoutError:
@@ -146,8 +160,11 @@ def _reserve_slices(pod: PodConfig, wait: _Wait, cleanup: contextlib.ExitStack) 
     group = placed.slice_placement_group
     assert group is not None
     # With a host short, Ray leaves the group pending for ever.
-    if not group.wait(wait.left):
-        raise wait.failure(wanted, slices.describe_found(live_nodes()))
+    while not group.wait(_POLL_SECONDS):
+        wait.go_on(wanted, slices.describe_found(live_nodes()))
+        if _selectors(shape, pod.slices, candidates()) not in (None, selectors):
+            placed.shutdown()
+            return None
     return Reservation(group, placed.bundle_resources, _seats(group, shape.hosts), pod.platform, shape)
 
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import ray
 import ray.util.tpu
 from ray._private import services
+from ray._private.utils import read_ray_address
 
 from xrt.config.schema import DEFAULT_LOCAL_HOSTS, PodConfig
 from xrt.errors import InputError
@@ -36,7 +37,13 @@ def resolve(pod: PodConfig) -> Target:
 def _cluster_address(pod: PodConfig) -> str | None:
     if ray.is_initialized():
         return None
-    given = os.environ.get("RAY_ADDRESS") or "auto"
+    # Not Ray's "auto", which searches this machine's processes and would find other runs' private clusters.
+    given = os.environ.get("RAY_ADDRESS") or read_ray_address()
+    if not given or given == "local":
+        raise InputError(
+            f"a pod of kind {pod.kind} needs a Ray cluster, and none is attached. Use `ray job submit` "
+            "or set RAY_ADDRESS; `xrt cluster sim` starts a simulated slice."
+        )
     if "://" in given:
         raise InputError(
             f"RAY_ADDRESS is {given}, which a driver cannot join. Use `ray job submit`, "
@@ -44,13 +51,8 @@ def _cluster_address(pod: PodConfig) -> str | None:
         )
     try:
         return str(services.canonicalize_bootstrap_address_or_die(given))
-    except ConnectionError:
-        raise InputError(
-            f"a pod of kind {pod.kind} needs a Ray cluster, and none is attached. Use `ray job submit` "
-            "or set RAY_ADDRESS; `xrt cluster sim` starts a simulated slice."
-        ) from None
-    except ValueError as error:
-        raise InputError(f"RAY_ADDRESS is {given}, which is not a Ray address: {error}") from None
+    except (ConnectionError, ValueError) as error:
+        raise InputError(f"RAY_ADDRESS is {given}, which leads to no cluster: {error}") from None
 
 
 def _resolve_local(pod: PodConfig) -> Target:
