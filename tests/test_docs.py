@@ -1,0 +1,45 @@
+import re
+import shlex
+from dataclasses import asdict
+
+import pytest
+from support import ROOT
+from typer.testing import CliRunner
+
+from xrt.cli.main import app
+from xrt.config.load import load_config
+from xrt.orchestrator.plan import resolve_stages
+from xrt.results.tables import SCHEMAS
+
+PAGES = [ROOT / "README.md", ROOT / "cluster" / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def block(page, language):
+    return (ROOT / "docs" / page).read_text().split(f"```{language}\n")[1].split("```")[0]
+
+
+def test_the_example_config_shows_the_defaults(tmp_path):
+    (tmp_path / "example.yaml").write_text(block("configuration.md", "yaml"))
+    config = load_config(tmp_path / "example.yaml")
+    assert {**asdict(config), "stages": None} == {**asdict(load_config("smoke")), "stages": None}
+    assert [stage.case_count for stage in resolve_stages(config)] == [2, 12, 6]
+
+
+@pytest.mark.parametrize("line", block("configuration.md", "sh").splitlines())
+def test_the_example_overrides_plan(line):
+    assert CliRunner().invoke(app, shlex.split(line, comments=True)[1:]).exit_code == 0
+
+
+def test_the_tables_are_documented_as_they_are():
+    rows = re.findall(
+        r"^\| `(\w+)` \|.*\| (.*) \|$", (ROOT / "docs" / "results.md").read_text(), re.MULTILINE
+    )
+    documented = {table: [*columns.split(", "), "attempt"] for table, columns in rows}
+    assert documented == {table: schema.names for table, schema in SCHEMAS.items()}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
+def test_links_lead_somewhere(page):
+    targets = re.findall(r"\]\(([^)#]+)", page.read_text())
+    assert targets
+    assert [target for target in targets if not (page.parent / target).exists()] == []
