@@ -136,15 +136,18 @@ def test_tpu_nodes_that_are_no_slice_are_reported():
 def test_subsets_are_cuboids_whatever_the_worker_ids():
     corners = list(itertools.product(range(0, 8, 2), range(0, 8, 2), [0]))
     random.Random(0).shuffle(corners)
-    places = [Place(index, corner) for index in (0, 1) for corner in corners]
-    assert {places[host] for host in choose_hosts(places, 4)} == {
-        Place(0, (x, y, 0)) for x in (0, 2) for y in (0, 2)
-    }
+    places = [Place(0, corner) for corner in corners]
+    assert {corners[host] for host in choose_hosts(places, 4)} == {(x, y, 0) for x in (4, 6) for y in (4, 6)}
     assert choose_hosts(places, 16) == list(range(16))
-    with pytest.raises(
-        InputError, match=r"cannot give 24 hosts. It can give: 1, 2, 3, 4, 6, 8, 9, 12, 16, 32\."
-    ):
-        choose_hosts(places, 24)
+    with pytest.raises(InputError, match=r"cannot give 3 hosts. It can give: 1, 2, 4, 8, 16\."):
+        choose_hosts(places, 3)
+
+
+def test_several_tpu_slices_are_used_only_whole():
+    places = [Place(index, (0, 0, z)) for index in range(3) for z in range(2)]
+    assert choose_hosts(places, 4) == [0, 1, 2, 3]
+    with pytest.raises(InputError, match=r"It can give: 2, 4, 6\."):
+        choose_hosts(places, 1)
 
 
 def test_a_machine_with_tpus(monkeypatch):

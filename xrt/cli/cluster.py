@@ -17,7 +17,7 @@ app = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="Bring up a 
 def sim(
     command: Annotated[
         list[str] | None,
-        typer.Argument(metavar="[-- COMMAND...]", help="Run this on the slice, then exit with its status."),
+        typer.Argument(metavar="-- COMMAND", help="Run this on the slice, then exit with its status."),
     ] = None,
     accelerator: Annotated[str, typer.Option(help="v4, v5e, v5p, v6e or 7x.")] = "v6e",
     topology: Annotated[str, typer.Option(help="The chips of one slice.")] = "4x4",

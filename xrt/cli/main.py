@@ -16,7 +16,7 @@ app = typer.Typer(
 app.add_typer(cluster.app, name="cluster")
 
 ConfigName = Annotated[str, typer.Argument(metavar="CONFIG", help="A name from `xrt list`, or a YAML file.")]
-Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Such as pod.hosts=4.")]
+Overrides = Annotated[list[str] | None, typer.Argument(metavar="KEY=VALUE", help="Such as pod.hosts=4.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
