@@ -85,6 +85,24 @@ def test_an_error_on_one_host_cannot_be_caught_into_a_pass(tmp_path):
     assert "in <lambda>" in traceback
 
 
+def test_an_abort_is_reported_with_its_last_words(tmp_path):
+    body = """
+        def abort(*arguments):
+            os.write(2, b"Check failed: no such chip\\n")
+            os.abort()
+        def break_transfers():
+            import resource
+            from xrt.runtime.startup import get_client
+            resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+            get_client("pjrt")._upload = abort
+        on_host(flow._gang, 1, break_transfers)
+        flow.run("endless")
+    """
+    run = run_with(tmp_path, body)
+    assert verdicts(run) == [("lost_host", 1)]
+    assert "Check failed: no such chip" in column(run.findings, "message")[0]
+
+
 def test_a_pipelines_own_error_shows_its_traceback_and_not_ours(tmp_path):
     before = dict(os.environ), signal.getsignal(signal.SIGTERM)
     run = run_with(tmp_path, "{}['missing']", "pod.hosts=1")

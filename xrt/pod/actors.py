@@ -23,7 +23,10 @@ _POLL_SECONDS = 0.1
 # Longer than a healthy host holds the GIL, and than Ray takes to give up a dead node.
 _PING_SECONDS = 20
 _LOG_SECONDS = 5
-_LOG_BYTES = 2000
+_LOG_BYTES = 64 * 1024
+_LOG_LINES = 12
+# Ray's bookkeeping, and the stack dumps that would push an abort's cause out of view.
+_LOG_NOISE = re.compile(r'^(:|\s*File "|Stack \(most|Extension modules|\s*$)|(^|\s)@\s+(0x|\.\.\.)')
 _COLOURS = re.compile(r"\x1b\[[\d;]*m")
 
 
@@ -159,5 +162,4 @@ def _read_log_end(path: str) -> str:
     with Path(path).open("rb") as log:
         log.seek(max(0, log.seek(0, 2) - _LOG_BYTES))
         lines = log.read().decode(errors="replace").splitlines()
-    # Lines such as ":actor_name:" are Ray's bookkeeping.
-    return "\n".join(line for line in lines if not line.startswith(":")).strip()
+    return "\n".join([line for line in lines if not _LOG_NOISE.search(line)][-_LOG_LINES:])
