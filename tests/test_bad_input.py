@@ -49,8 +49,8 @@ def refusal(*arguments):
         ("pod.platform=tpu", "this machine has no TPU"),
         ("pod.accelerator=v6", "Did you mean 'v6e'?"),
         ("pod.topology=16", "pod.topology: expected a topology such as 4x4"),
-        ("pod.accelerator=v4 pod.topology=4x4", "a v4 topology has 3 sides"),
-        ("pod.accelerator=v6e pod.topology=4x12", "Ray knows no v6e 4x12 slice. Topologies: 1x1, 2x2"),
+        ("pod.accelerator=v4 pod.topology=4x4", "there is no v4 4x4 slice. Topologies: 2x2x1"),
+        ("pod.accelerator=v6e pod.topology=4x12", "there is no v6e 4x12 slice. Topologies: 1x1, 2x2"),
         ("pod.accelerator=v6e pod.topology=4x4 pod.hosts=2", "pod.hosts is 2, but 1 x v6e 4x4 has 4 hosts"),
         ("pod.kind=local pod.topology=4x4", "describe a slice, but pod.kind is local"),
         ("pod.kind=slice", "needs a Ray cluster, and none is attached"),
@@ -59,7 +59,15 @@ def refusal(*arguments):
         ("seed=???", "seed"),
         ("seed", "expected an override like pod.hosts=4"),
         ("seed=[1", "cannot read the override 'seed=[1'"),
-        ("timeouts.case=0", "timeouts.case: expected a positive number of seconds"),
+        ("timeouts.case=0", "timeouts.case: expected seconds, above 0"),
+        ("timeouts.startup=1e10", "up to a week"),
+        ("stages.collective.runs=010", "010 is ambiguous"),
+        ("stages.collective.size=[1:30]", "1:30 is ambiguous"),
+        ("stages.collective.size=0x_", "cannot read the override"),
+        ("stages.spdm=null", "cannot remove an unknown stage 'spdm'. Did you mean 'spmd'?"),
+        ("out=~nobody-here/a", "a user who does not exist"),
+        ("pipeline=~nobody-here/a.py", "a user who does not exist"),
+        (f"pipeline={'a' * 300}", "File name too long"),
         ("runtime.client=ifrt", "no ifrt client"),
         ("stages=[spmd]", "stages: expected a mapping"),
         ("stages={}", "there is nothing to run"),
@@ -96,6 +104,11 @@ def test_bad_overrides(tmp_path, overrides, expected):
         (b"\xff\x00\x80", "is not valid YAML"),
         (b"stages: {1: {kind: spmd}}", "stages"),
         (b"seed: ${out}\nout: ${seed}\n", "Recursive interpolation"),
+        (b"seed: 1\nstages: {collective: {runs: 010}}", "line 2: 010 is ambiguous"),
+        (b"out: 2026_01", "out: YAML read this as 202601"),
+        (b"seed: !!int x", "is not valid YAML"),
+        (b"pod: {accelerator: v6e, topology: 2x6}", "there is no v6e 2x6 slice"),
+        (b"pod: {hosts: 2, process_ids: [0]}\nstages: {spmd: }", "1 ids for 2 hosts"),
         (b"", "there is nothing to run"),
     ],
 )
@@ -110,6 +123,7 @@ def test_bad_files(tmp_path, command, content, expected):
     [
         ("def pipeline(flow:\n", "mine.py, line 1"),
         ("\nimport nothing_here\n", "mine.py, line 2: ModuleNotFoundError"),
+        ("import sys; sys.exit(0)", "mine.py, line 1: SystemExit"),
         ("def main(flow): pass\n", "must define a function `pipeline(flow)`"),
         ("def pipeline(): pass\n", "must define a function `pipeline(flow)`"),
     ],
@@ -144,7 +158,7 @@ def test_showing_what_is_not_a_run(tmp_path):
 
 def test_bad_simulations():
     assert "--accelerator: unknown accelerator 'v9'" in refusal("cluster", "sim", "--accelerator", "v9")
-    assert "Ray knows no v6e 6x6 slice" in refusal("cluster", "sim", "--topology", "6x6")
+    assert "there is no v6e 6x6 slice" in refusal("cluster", "sim", "--topology", "6x6")
     assert "hold 4 chips" in refusal("cluster", "sim", "--chips-per-host", "8")
 
 

@@ -1,6 +1,9 @@
+import itertools
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from ray._private.accelerators.tpu import VALID_TPU_TOPOLOGY
 
 from xrt.config import hardware, sweeps, values
 from xrt.config.load import load_config
@@ -79,6 +82,17 @@ def test_files_as_editors_save_them(tmp_path, encoding):
     path.write_bytes("seed: 3\r\nstages:\r\n  größe: {kind: spmd}\r\n".encode(encoding))
     config = load_config(path)
     assert (config.seed, list(config.stages)) == (3, ["größe"])
+
+
+def test_null_removes_a_stage():
+    assert list(load_config("smoke", ["stages.collective=null"]).stages) == ["host_device", "spmd"]
+
+
+def test_the_hardware_table_has_the_topologies_that_ray_places():
+    sides = [1, 2, 3, 4, 6, *range(8, 33, 4)]
+    tried = {"x".join(map(str, chosen)) for n in (2, 3) for chosen in itertools.product(sides, repeat=n)}
+    for generation in hardware.generations().values():
+        assert set(filter(generation.has_topology, tried)) == VALID_TPU_TOPOLOGY[generation.ray_name]
 
 
 def test_a_pipeline_is_found_beside_its_config(tmp_path):

@@ -42,11 +42,23 @@ def strike(tmp_path, choose_pid, number):
     return run, stdout
 
 
-def test_the_death_of_the_coordinators_host_names_it_and_not_its_victims(tmp_path):
-    run, stdout = strike(tmp_path, lambda driver, hosts: hosts[0], signal.SIGKILL)
-    assert verdicts(run) == [("lost_host", 0)]
-    assert f"lost_host: host 0 ({column(run.hosts, 'hostname')[0]}, 127.0.0.1) died" in stdout
+def test_a_host_killed_from_outside_is_named(tmp_path):
+    run, stdout = strike(tmp_path, lambda driver, hosts: hosts[1], signal.SIGKILL)
+    assert verdicts(run) == [("lost_host", 1)]
+    assert f"lost_host: host 1 ({column(run.hosts, 'hostname')[1]}, 127.0.0.1) died" in stdout
     assert column(run.cases, "status") == ["passed", "error", "pending"]
+
+
+def test_the_coordinator_is_told_from_the_victims_that_died_after_it(tmp_path):
+    body = """
+        import psutil, support
+        hosts = [psutil.Process(on_host(flow._gang, host, os.getpid)) for host in range(3)]
+        hosts[1].kill()
+        support.wait_until(lambda: not support.still_running(hosts), "JAX ending the victims")
+        flow.run("endless")
+    """
+    run = run_with(tmp_path, body, "pod.hosts=3", "pod.process_ids=[1,0,2]")
+    assert verdicts(run) == [("lost_host", 1)]
 
 
 def test_sigterm_leaves_a_readable_run_and_no_process(tmp_path):

@@ -3,7 +3,7 @@
 import contextlib
 import os
 import signal
-import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import ray
@@ -66,18 +66,26 @@ def one_chip_held(node, **more):
     ray.util.remove_placement_group(group)
 
 
-def release_once_ray_waits(holder):
-    groups = ray.util.placement_group_table
-    wait_until(
-        lambda: any((group["state"], len(group["bundles"])) == ("PENDING", 2) for group in groups().values()),
-        "a pending slice",
-    )
-    ray.util.remove_placement_group(holder)
+def placed_after_waiting(holder, *overrides):
+    """Frees what `holder` holds once Ray has a request for slices pending."""
+    with ThreadPoolExecutor() as pool:
+        placement = pool.submit(placed, *overrides)
+        groups = ray.util.placement_group_table
+        wait_until(
+            lambda: any(
+                group["state"] == "PENDING" and len(group["bundles"]) > 1 for group in groups().values()
+            ),
+            "a pending slice",
+        )
+        ray.util.remove_placement_group(holder)
+        return placement.result()
 
 
 def test_two_slices_make_one_pod(sim, tmp_path):
     with live_gang(tmp_path / "pod", CPU, "pod.slices=2") as (gang, new_flow):
-        wait_until(lambda: "TPU" not in ray.available_resources(), "every chip reserved")
+        wait_until(
+            lambda: not {"TPU", "TPU-v6e-8-head"} & ray.available_resources().keys(), "both slices reserved"
+        )
         held = on_host(gang, 3, lambda: ray.get_runtime_context().get_assigned_resources())
         variables = [on_host(gang, host, lambda: dict(os.environ)) for host in range(4)]
         flow = new_flow(tmp_path / "run")
@@ -128,6 +136,12 @@ def test_a_busy_slice_is_passed_over_or_named(sim, tmp_path, busy, other):
     )
 
 
+def test_a_busy_slice_is_taken_when_it_comes_free(sim):
+    with one_chip_held(node_of("sim-1", 1)) as holder:
+        seats = placed_after_waiting(holder, CPU, "pod.slices=2")
+    assert seats == [("sim-0", 0), ("sim-0", 1), ("sim-1", 0), ("sim-1", 1)]
+
+
 def test_a_host_count_that_disagrees_with_the_slice(sim):
     with pytest.raises(
         xrt.InputError, match=r"pod.hosts is 3, but the cluster's slices are v6e 2x4 \(2 hosts\)"
@@ -156,10 +170,7 @@ def test_a_lost_node_then_a_short_slice_then_an_odd_replacement(sim, tmp_path):
     # Ray can only wait on the short slice, until the other comes free.
     other = "sim-1" if name == "sim-0" else "sim-0"
     with one_chip_held(node_of(other, 0), **{"TPU-v6e-8-head": 1}) as holder:
-        release = threading.Thread(target=release_once_ray_waits, args=[holder])
-        release.start()
-        assert placed(CPU) == [(other, 0), (other, 1)]
-        release.join()
+        assert placed_after_waiting(holder, CPU) == [(other, 0), (other, 1)]
 
     sim.start_host(int(name[-1]), 1, {"XLA_FLAGS": "--xla_cpu_enable_fast_math=true"})
     wait_until(lambda: all(found.is_usable for found in slices.find_slices(nodes.live_nodes())), "the slices")

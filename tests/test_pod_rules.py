@@ -4,7 +4,8 @@ import itertools
 import random
 
 import pytest
-import ray.util.tpu
+import ray
+from ray._private.accelerators.tpu import TPUAcceleratorManager
 
 from xrt.config.schema import PodConfig
 from xrt.errors import InputError
@@ -151,13 +152,15 @@ def test_several_tpu_slices_are_used_only_whole():
 
 
 def test_a_machine_with_tpus(monkeypatch):
-    monkeypatch.setattr(ray.util.tpu, "get_num_tpu_chips_on_node", lambda: 4)
-    monkeypatch.setattr(ray.util.tpu, "get_current_pod_worker_count", lambda: 1)
+    monkeypatch.setattr(TPUAcceleratorManager, "get_current_node_num_accelerators", lambda: 4)
+    monkeypatch.setattr(ray._private.accelerators.tpu, "_get_tpu_metadata", lambda key: None)
+    assert target.resolve(PodConfig()).pod.platform == "tpu"
+    monkeypatch.setenv("TPU_ACCELERATOR_TYPE", "v6e-4")
     assert target.resolve(PodConfig()) == target.Target(
         PodConfig(kind="local", hosts=1, platform="tpu"),
         "this machine's 4 TPU chips",
     )
-    monkeypatch.setattr(ray.util.tpu, "get_current_pod_worker_count", lambda: 4)
+    monkeypatch.setenv("TPU_ACCELERATOR_TYPE", "v6e-16")
     with pytest.raises(InputError, match="one of the 4 hosts of a TPU slice"):
         target.resolve(PodConfig())
     assert target.resolve(PodConfig(platform="cpu")).pod.hosts == 2

@@ -54,6 +54,18 @@ def test_every_fetch_is_a_new_copy(client):
     assert client.metrics.snapshot()["bytes_out"] == 2 * 2**20
 
 
+def test_no_fetch_goes_through_an_array_that_could_have_cached_one(client, monkeypatch):
+    """On a TPU no copy follows the fetch, so this is all that stands between it and the cache."""
+    data = client.transfer_to_device(at_offset(0), jax.devices()[0])
+    fetched, array_type = [], type(data.storage[0])
+    monkeypatch.setattr(np, "asarray", lambda x, real=np.asarray: fetched.append(x) or real(x))
+    client.transfer_from_device(data)
+    client.transfer_from_device(data)
+    monkeypatch.undo()
+    assert [type(array) for array in fetched] == [array_type] * 2
+    assert len(set(map(id, [*fetched, data.storage[0]]))) == 3
+
+
 def test_execution_follows_the_mesh_and_keeps_unused_arguments(client):
     rows = sharding([2, 0, 3, 1], "x")
     spec = jax.ShapeDtypeStruct((8,), np.int32, sharding=rows)

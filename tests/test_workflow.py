@@ -1,6 +1,7 @@
 """The Workflow API on one shared gang of three hosts, whose process ids are permuted."""
 
 import json
+import os
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ from support import SMOKE_CASES, column, live_gang, on_host
 import xrt
 from xrt.orchestrator.inputs import shard_inputs
 from xrt.orchestrator.plan import resolve_stage
+from xrt.pod.environment import environment
 from xrt.stages import spmd
 
 PROCESS_IDS = [2, 0, 1]
@@ -17,7 +19,10 @@ PROCESS_IDS = [2, 0, 1]
 @pytest.fixture(scope="module")
 def pod(tmp_path_factory):
     folder = tmp_path_factory.mktemp("pod")
-    with live_gang(folder, "pod.hosts=3", f"pod.process_ids={PROCESS_IDS}") as (gang, new_flow):
+    with (
+        environment({"MEGASCALE_NUM_SLICES": "2"}),
+        live_gang(folder, "pod.hosts=3", f"pod.process_ids={PROCESS_IDS}") as (gang, new_flow),
+    ):
         yield gang, new_flow, xrt.load_run(folder)
 
 
@@ -132,6 +137,8 @@ def test_mistakes_in_a_pipeline_leave_the_gang_usable(flow):
 
 
 def test_hosts_run_at_full_priority(pod):
-    import os
-
     assert on_host(pod[0], 1, lambda: os.nice(0)) == os.nice(0)
+
+
+def test_one_slice_does_not_wait_for_the_others_that_its_nodes_were_made_for(pod):
+    assert on_host(pod[0], 1, lambda: os.environ.get("MEGASCALE_NUM_SLICES")) is None

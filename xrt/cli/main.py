@@ -41,12 +41,16 @@ def run(config: ConfigName, overrides: Overrides = None) -> NoReturn:
 
     Exits with 0 if it passed, 1 if a check or gate failed, 2 on bad input, and 3 if it could not finish.
     """
-    from xrt import api
-    from xrt.report.summary import outcome, print_summary
-
     exits.stop_on_signals()
     with exits.plain_errors():
-        result = api.run(config, overrides or [])
+        try:
+            from xrt import api
+            from xrt.report.summary import outcome, print_summary
+
+            result = api.run(config, overrides or [])
+        except KeyboardInterrupt:  # Once a run exists, it records the interruption itself.
+            print(json.dumps({"status": "incomplete", "platform": None, "out": None}), flush=True)
+            sys.exit(exits.FOR_STATUS["incomplete"])
         print_summary(result, text.console())
     print(json.dumps(outcome(result)), flush=True)
     sys.exit(exits.FOR_STATUS[result.status])

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import yaml
@@ -14,10 +15,19 @@ from xrt.errors import InputError
 @dataclass(frozen=True)
 class Generation:
     ray_name: str
-    aliases: list[str]
-    dimensions: int
     cores_per_chip: int
     devices_per_chip: int
+    topologies: list[str]
+    largest: str | None = None
+    aliases: Sequence[str] = ()
+
+    def has_topology(self, topology: str) -> bool:
+        if topology in self.topologies or self.largest is None:
+            return topology in self.topologies
+        sides, limits = _sides(topology), _sides(self.largest)
+        return len(sides) == len(limits) and all(
+            side % 4 == 0 and side <= limit for side, limit in zip(sides, limits, strict=True)
+        )
 
 
 @functools.cache
@@ -26,17 +36,17 @@ def generations() -> dict[str, Generation]:
     return {name: Generation(**row) for name, row in table.items()}
 
 
-def spellings() -> dict[str, str]:
-    """Other names of each generation, Ray's among them."""
-    return {alias: name for name, row in generations().items() for alias in (row.ray_name, *row.aliases)}
-
-
 def accelerator(value: object) -> str:
-    return values.choice("accelerator", generations(), spellings())(value)
+    aliases = {alias: name for name, row in generations().items() for alias in (row.ray_name, *row.aliases)}
+    return values.choice("accelerator", generations(), aliases)(value)
+
+
+def _sides(topology: str) -> list[int]:
+    return [int(side) for side in topology.split("x")]
 
 
 def chip_count(topology: str) -> int:
-    return math.prod(int(side) for side in topology.split("x"))
+    return math.prod(_sides(topology))
 
 
 @dataclass(frozen=True)
@@ -67,13 +77,11 @@ class SliceShape:
 
 def slice_shapes(accelerator: str, topology: str) -> list[SliceShape]:
     """The ways that this slice is built from hosts, the usual one first."""
-    dimensions = generations()[accelerator].dimensions
-    chips = chip_count(topology)
-    if topology.count("x") + 1 != dimensions:
-        example = "4x4" if dimensions == 2 else "2x2x4"
-        raise InputError(f"a {accelerator} topology has {dimensions} sides, like {example}; found {topology}")
-    if chips > 1 and chips % 4:
-        raise InputError(f"no {accelerator} slice has the topology {topology}: its hosts hold 4 chips each")
-    # A 2-D slice of 8 chips is sold both as one host and as two.
-    per_host = (8, 4) if dimensions == 2 and chips == 8 else (min(chips, 4),)
+    generation = generations()[accelerator]
+    if not generation.has_topology(topology):
+        cubes = f", and multiples of 4x4x4 up to {generation.largest}" if generation.largest else ""
+        valid = ", ".join(generation.topologies) + cubes
+        raise InputError(f"there is no {accelerator} {topology} slice. Topologies: {valid}.")
+    # This one is sold both as one host and as two.
+    per_host = (8, 4) if topology == "2x4" else (min(chip_count(topology), 4),)
     return [SliceShape(accelerator, topology, count) for count in per_host]

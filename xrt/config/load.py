@@ -2,6 +2,7 @@
 
 import dataclasses
 import io
+import re
 import typing
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,6 +12,7 @@ import yaml
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from xrt.config.paths import user_path
 from xrt.config.schema import Config, checked
 from xrt.config.shipped import named_configs, named_pipelines
 from xrt.errors import InputError
@@ -18,6 +20,8 @@ from xrt.wording import unknown
 
 # Paths are taken as typed: YAML would read out=2026_01 as the number 202601.
 _PATH_KEYS = ("out", "pipeline")
+# YAML reads 010 in base 8 and 1:30 in base 60.
+_ODD_BASE = re.compile(r"[-+]?(0[\d_]+|\d[\d_]*(:[0-5]?\d)+(\.\d*)?)")
 
 
 def load_config(source: str | Path, overrides: Sequence[str] = ()) -> Config:
@@ -35,7 +39,7 @@ def load_config(source: str | Path, overrides: Sequence[str] = ()) -> Config:
 
 
 def _find(source: str) -> Path:
-    path = Path(source).expanduser()
+    path = user_path(source)
     if path.exists() and not path.is_dir():
         return path
     if source in named_configs():
@@ -49,16 +53,18 @@ def _find(source: str) -> Path:
 
 def _read(path: Path) -> Any:
     try:
-        # As bytes, so that YAML finds the encoding from the byte order mark.
-        stream = io.BytesIO(path.read_bytes())
+        content = path.read_bytes()  # YAML finds the encoding from the byte order mark.
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
     try:
-        raw = OmegaConf.load(stream)
+        _refuse_odd_bases(content)
+        raw = OmegaConf.load(io.BytesIO(content))
     except yaml.YAMLError as error:
         raise InputError(f"{path} is not valid YAML: {_yaml_problem(error)}") from None
     except OmegaConfBaseException as error:
         raise InputError(f"{path}: {error.full_key}: {_first_line(error)}") from None
+    except ValueError as error:
+        raise InputError(f"{path} is not valid YAML: {_first_line(error)}") from None
     except OSError:  # OmegaConf's way to refuse a file that holds one scalar.
         raw = OmegaConf.create([])
     if not isinstance(raw, DictConfig):
@@ -79,13 +85,25 @@ def _apply(raw: dict[str, Any], override: str) -> None:
     if key in _PATH_KEYS and text != "null" and not text.startswith(("'", '"')):
         raw[name] = text
         return
+    if parents == ["stages"] and text == "null":
+        if name not in raw:
+            raise InputError(f"cannot remove an {unknown('stage', name, map(str, raw))}")
+        del raw[name]
+        return
     try:
+        _refuse_odd_bases(text)
         parsed: Any = OmegaConf.to_container(OmegaConf.from_dotlist([f"value={text}"]))
-    except yaml.YAMLError as error:
-        raise InputError(f"cannot read the override '{override}': {_yaml_problem(error)}") from None
-    except OmegaConfBaseException as error:
-        raise InputError(f"cannot read the override '{override}': {_first_line(error)}") from None
+    except (yaml.YAMLError, OmegaConfBaseException, ValueError) as error:
+        problem = getattr(error, "problem", None) or _first_line(error)
+        raise InputError(f"cannot read the override '{override}': {problem}") from None
     raw[name] = parsed["value"]
+
+
+def _refuse_odd_bases(content: str | bytes) -> None:
+    for token in yaml.scan(content):
+        if isinstance(token, yaml.ScalarToken) and token.plain and _ODD_BASE.fullmatch(token.value):
+            problem = f"{token.value} is ambiguous; write a plain decimal number, or quote it as text"
+            raise yaml.MarkedYAMLError(problem=problem, problem_mark=token.start_mark)
 
 
 def _fitted(given: dict[str, Any], schema: type, prefix: str = "") -> dict[str, Any]:
@@ -98,6 +116,8 @@ def _fitted(given: dict[str, Any], schema: type, prefix: str = "") -> dict[str, 
             raise InputError(unknown("key", key, (prefix + known for known in types)))
         if value == "???":
             raise InputError(f"{key} is marked as required (???); give it with {key}=...")
+        if key in _PATH_KEYS and not isinstance(value, str | None):
+            raise InputError(f"{key}: YAML read this as {value!r} and not as a path; put it in quotes")
         is_section = dataclasses.is_dataclass(types[name])
         if is_section or typing.get_origin(types[name]) is dict:
             if value is None:
@@ -117,7 +137,7 @@ def _is_nested_list(value: object) -> bool:
 def _with_pipeline_beside(config: Config, path: Path) -> Config:
     """A relative pipeline file is looked for in the working directory, then beside the config."""
     beside = path.parent / config.pipeline
-    if config.pipeline in named_pipelines() or Path(config.pipeline).exists() or not beside.is_file():
+    if config.pipeline in named_pipelines() or user_path(config.pipeline).exists() or not beside.is_file():
         return config
     return dataclasses.replace(config, pipeline=str(beside))
 

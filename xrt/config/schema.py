@@ -1,6 +1,5 @@
 """The typed config. Stages stay raw mappings here; the planner checks them against their kinds."""
 
-import math
 import os
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
@@ -10,6 +9,7 @@ from xrt.errors import InputError
 
 DEFAULT_LOCAL_HOSTS = 2
 CLIENTS = ("pjrt",)
+_WEEK_SECONDS = 7 * 24 * 3600  # JAX takes its limits as 32-bit integers.
 
 
 @dataclass(frozen=True)
@@ -81,8 +81,10 @@ def checked(config: Config) -> Config:
     if config.out is not None and not config.out.strip():
         raise InputError("out: expected a folder or a URI, found an empty text")
     for name, seconds in asdict(config.timeouts).items():
-        if not 0 < seconds < math.inf:
-            raise InputError(f"timeouts.{name}: expected a positive number of seconds, found {seconds:g}")
+        if not 0 < seconds <= _WEEK_SECONDS:
+            raise InputError(
+                f"timeouts.{name}: expected seconds, above 0 and up to a week, found {seconds:g}"
+            )
     return replace(config, pod=_checked_pod(config.pod), runtime=_checked_runtime(config.runtime))
 
 

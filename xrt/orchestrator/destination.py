@@ -7,6 +7,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
+from xrt.config.paths import user_path
 from xrt.pod.connection import in_ray_job
 from xrt.results.folder import is_uri
 
@@ -24,7 +25,7 @@ def choose_destination(out: str | None, say: Callable[[str], None]) -> str:
     if out is not None and is_uri(out):
         return out
 
-    path = Path(out or name).expanduser()
+    path = user_path(out or name)
     parts = path.resolve().parts
     if path.is_absolute():
         if _JOB_FILES not in parts:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+from xrt.config.paths import user_path
 from xrt.config.shipped import named_pipelines
 from xrt.errors import InputError
 from xrt.wording import unknown
@@ -19,7 +20,7 @@ _MODULE = "xrt_pipeline"
 def find_pipeline(name: str) -> Path:
     if name in named_pipelines():
         return named_pipelines()[name]
-    path = Path(name).expanduser()
+    path = user_path(name)
     if path.is_file():
         return path.resolve()
     if path.suffix or path.name != name:
@@ -46,7 +47,7 @@ def _pipeline_function(path: Path, module: types.ModuleType) -> Callable[[Any], 
         exec(compile(path.read_bytes(), str(path), "exec"), vars(module))
     except SyntaxError as error:
         raise InputError(f"pipeline: {error.filename}, line {error.lineno}: {error.msg}") from None
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
         where = f", line {frames[-1].lineno}" if frames else ""
         raise InputError(f"pipeline: {path}{where}: {type(error).__name__}: {error}") from None

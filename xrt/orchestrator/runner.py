@@ -89,7 +89,7 @@ def _drive(pipeline: Callable[[Workflow], None], path: Path, flow: Workflow, sto
         pipeline(flow)
     except InputError:
         raise
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         flow._raise_failure()
         message = f"the pipeline raised {type(error).__name__}: {error}\n{users_traceback(error, path)}"
         raise PodError(Finding("pipeline_error", message)) from None

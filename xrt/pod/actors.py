@@ -2,7 +2,7 @@
 
 import re
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -16,15 +16,14 @@ from xrt.pod.errors import PodError
 from xrt.pod.host import WATCH_GROUP, Host
 from xrt.pod.nodes import live_nodes
 from xrt.pod.reservation import Reservation
-from xrt.results.tables import Finding
 from xrt.wording import numbered
 
 _POLL_SECONDS = 0.1
 # Longer than a healthy host holds the GIL, and than Ray takes to give up a dead node.
 _PING_SECONDS = 20
-_LOG_SECONDS = 5
+_LOG_SECONDS = 20
 _LOG_BYTES = 64 * 1024
-_LOG_LINES = 12
+_LOG_LINES = 25
 # Ray's bookkeeping, and the stack dumps that would push an abort's cause out of view.
 _LOG_NOISE = re.compile(r'^(:|\s*File "|Stack \(most|Extension modules|\s*$)|(^|\s)@\s+(0x|\.\.\.)')
 _COLOURS = re.compile(r"\x1b\[[\d;]*m")
@@ -58,7 +57,7 @@ class Actors:
                 resources=resources,
                 runtime_env={"env_vars": dict(variables[seat.host])},
                 scheduling_strategy=PlacementGroupSchedulingStrategy(reservation.group, seat.bundle),
-            ).remote(seat.host)
+            ).remote(seat.host, slices=self._seats[-1].slice + 1)
             for seat in self._seats
         ]
 
@@ -95,8 +94,10 @@ class Actors:
         # Before the roll call ends hosts do not depend on each other, and silence only means a slow import.
         if self.logs or not evidence.first_failures:
             evidence = self._with_pings(evidence)
-        findings = blame(replace(evidence, gone=self._gone()))
-        return PodError(self._with_log(findings[0]), *findings[1:])
+        evidence = replace(evidence, gone=self._gone())
+        if not evidence.gone:
+            evidence = replace(evidence, logs=self._read_logs(evidence.ended.keys() & self.logs.keys()))
+        return PodError(*blame(evidence))
 
     def _with_pings(self, evidence: Evidence) -> Evidence:
         pending = {handle.ping.remote(): host for host, handle in enumerate(self.handles)}
@@ -115,20 +116,17 @@ class Actors:
         alive = {node.node_id for node in live_nodes()}
         return frozenset(seat.host for seat in self._seats if seat.node.node_id not in alive)
 
-    def _with_log(self, finding: Finding) -> Finding:
-        """An abort in libtpu or XLA leaves its cause only in the host's standard error."""
-        host = finding.host
-        if finding.kind != "lost_host" or host is None or not self.logs.get(host) or host in self._gone():
-            return finding
-        on_its_node = NodeAffinitySchedulingStrategy(self._seats[host].node.node_id, soft=False)
-        try:
-            reading = _read_log_end.options(scheduling_strategy=on_its_node).remote(self.logs[host])
-            text = ray.get(reading, timeout=_LOG_SECONDS)
-        except RayError as error:
-            text = f"(it could not be read: {type(error).__name__})"
-        return (
-            replace(finding, message=f"{finding.message}\nThe end of its log:\n{text}") if text else finding
-        )
+    def _read_logs(self, hosts: Iterable[int]) -> dict[int, str]:
+        """An abort in libtpu, XLA or JAX leaves its cause only in the host's standard error."""
+        pending = {}
+        for host in hosts:
+            on_its_node = NodeAffinitySchedulingStrategy(self._seats[host].node.node_id, soft=False)
+            pending[_read_log_end.options(scheduling_strategy=on_its_node).remote(self.logs[host])] = host
+        logs = dict.fromkeys(pending.values(), "(it could not be read)")
+        limit = deadline("", _LOG_SECONDS)
+        while pending and limit.left:
+            logs |= {host: text for host, text in _collect(pending).items() if isinstance(text, str)}
+        return logs
 
 
 def _collect(pending: dict[Any, int]) -> dict[int, Any]:

@@ -50,15 +50,22 @@ def _answering(address: str) -> str:
 
 @contextlib.contextmanager
 def _driver(address: str) -> Iterator[None]:
-    with contextlib.ExitStack() as stack:
-        if threading.current_thread() is threading.main_thread():
-            # Ray puts in a handler of its own, and never takes it out.
-            stack.callback(signal.signal, signal.SIGTERM, signal.getsignal(signal.SIGTERM))
-        # Under `uv run`, Ray would build each host a new environment, and can hang doing so.
-        ray_constants.RAY_ENABLE_UV_RUN_RUNTIME_ENV = False
-        stack.callback(ray.shutdown)
-        try:
-            ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
-        except (ConnectionError, RuntimeError) as error:
-            raise PodError(Finding("no_pod", f"cannot join the Ray cluster at {address}: {error}")) from None
+    # Under `uv run`, Ray would build each host a new environment, and can hang doing so.
+    ray_constants.RAY_ENABLE_UV_RUN_RUNTIME_ENV = False
+    try:
+        _init(address)
         yield
+    finally:
+        ray.shutdown()
+
+
+def _init(address: str) -> None:
+    on_sigterm = signal.getsignal(signal.SIGTERM)
+    try:
+        ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
+    except (ConnectionError, RuntimeError) as error:
+        raise PodError(Finding("no_pod", f"cannot join the Ray cluster at {address}: {error}")) from None
+    finally:
+        # Ray puts in a handler of its own, and never takes it out.
+        if threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, on_sigterm)

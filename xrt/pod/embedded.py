@@ -87,12 +87,11 @@ class EmbeddedRay:
 
     def stop(self) -> None:
         """Ends the processes that this cluster started, and no others."""
-        for process in self._started:
-            with contextlib.suppress(psutil.NoSuchProcess):
-                process.suspend()  # So that no raylet starts a worker between the count and the end.
-        for node in self._nodes:
-            self._note_processes(node)
-        _end(self._started)
+        try:
+            for node in self._nodes:
+                self._note_processes(node, freeze=True)
+        finally:
+            _end(self._started)
         for node in self._nodes:
             node.kill_all_processes(check_alive=False, wait=True)
 
@@ -124,14 +123,18 @@ class EmbeddedRay:
         # A job looks for its cluster here. Failing that, it takes any Ray that runs on this machine.
         write_ray_address(node.gcs_address, folder)
 
-    def _note_processes(self, node: Node) -> None:
+    def _note_processes(self, node: Node, freeze: bool = False) -> None:
+        """`freeze` keeps a raylet from starting a worker after its children have been counted."""
         for group in getattr(node, "all_processes", {}).values():
             for info in group:
                 # Once it has been reaped, its id may be another process's.
                 if info.process.poll() is None:
                     with contextlib.suppress(psutil.NoSuchProcess):
                         process = psutil.Process(info.process.pid)
-                        self._started.update([process, *process.children(recursive=True)])
+                        self._started.add(process)
+                        if freeze:
+                            process.suspend()
+                        self._started.update(process.children(recursive=True))
 
 
 def _end(processes: Iterable[psutil.Process]) -> None:

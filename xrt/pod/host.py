@@ -37,8 +37,12 @@ class Roster:
 
 
 class Host:
-    def __init__(self, host: int) -> None:
+    def __init__(self, host: int, slices: int) -> None:
         self._host = host
+        if slices == 1:
+            # On a node that was made for several slices, these would have libtpu wait for the others.
+            for name in [name for name in os.environ if name.startswith("MEGASCALE_")]:
+                del os.environ[name]
 
     def call(self, method: str, *arguments: Any) -> Any:
         """Returns an error as text, since the driver may be unable to rebuild its type."""

@@ -3,7 +3,7 @@
 import contextlib
 import time
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import ray
 from ray.util.placement_group import PlacementGroup
@@ -15,7 +15,7 @@ from xrt.errors import InputError
 from xrt.pod import slices
 from xrt.pod.connection import LOCAL_HOST_RESOURCE
 from xrt.pod.errors import PodError
-from xrt.pod.nodes import POD_TYPE, SLICE_NAME, Node, live_nodes
+from xrt.pod.nodes import POD_TYPE, SLICE_NAME, TOPOLOGY, Node, live_nodes
 from xrt.results.tables import Finding
 from xrt.wording import plural
 
@@ -109,6 +109,8 @@ def _reserve_nodes(pod: PodConfig, wait: _Wait, cleanup: contextlib.ExitStack) -
     count = pod.hosts or max(1, len(nodes))
     if on_tpu and (len({node.slice_name for node in nodes}) > 1 or count < len(nodes)):
         raise InputError("TPU hosts start only as whole slices; use pod.kind=slice, or pod.platform=cpu")
+    if on_tpu and slices.find_slices(nodes):  # Its labels say how many hosts must be waited for.
+        return _reserve_slices(replace(pod, platform="tpu"), wait, cleanup)
     bundle = {resource: float(max(node.tpus for node in nodes) if on_tpu else 1)}
     group = ray.util.placement_group([bundle] * count, strategy="STRICT_SPREAD")
     cleanup.callback(ray.util.remove_placement_group, group)
@@ -162,23 +164,28 @@ def _ask_for_slices(
     # With a host short, Ray leaves the group pending for ever.
     while not group.wait(_POLL_SECONDS):
         wait.go_on(wanted, slices.describe_found(live_nodes()))
-        if _selectors(shape, pod.slices, candidates()) not in (None, selectors):
+        fresh = _selectors(shape, pod.slices, candidates())
+        if fresh != selectors and SLICE_NAME in fresh[0]:
             placed.shutdown()
             return None
+    # Other Ray jobs choose a slice by this marker, which Ray does not take for a slice asked for by name.
+    for name in {selector[SLICE_NAME] for selector in selectors if SLICE_NAME in selector}:
+        marker = ray.util.placement_group(
+            [{f"TPU-{shape.pod_type}-head": 1}], bundle_label_selector=[{SLICE_NAME: name}]
+        )
+        cleanup.callback(ray.util.remove_placement_group, marker)
     return Reservation(group, placed.bundle_resources, _seats(group, shape.hosts), pod.platform, shape)
 
 
-def _selectors(
-    shape: SliceShape, count: int, candidates: Sequence[slices.Slice]
-) -> list[dict[str, str]] | None:
+def _selectors(shape: SliceShape, count: int, candidates: Sequence[slices.Slice]) -> list[dict[str, str]]:
     if shape.hosts == 1:
         # Ray gives single-host shapes no selector, so they could land on another generation.
         return [{POD_TYPE: shape.pod_type}] * count
     usable = [item for item in candidates if item.is_usable]
-    if count <= len(usable) < len(candidates):
-        # Ray takes any slice whose first host is free, even a broken one beside a whole one.
-        return [{SLICE_NAME: item.name} for item in usable[:count] for _ in range(shape.hosts)]
-    return None
+    if len(usable) < count:
+        return [{TOPOLOGY: shape.topology}] * count * shape.hosts
+    # Ray would take any slice with this many chips whose first host is free, even a broken one.
+    return [{SLICE_NAME: item.name} for item in usable[:count] for _ in range(shape.hosts)]
 
 
 def _seats(group: PlacementGroup, hosts_per_slice: int | None = None) -> tuple[Seat, ...]:

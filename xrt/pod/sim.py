@@ -15,7 +15,6 @@ from xrt.errors import InputError
 from xrt.pod.embedded import LOOPBACK, LOOPBACK_ONLY, EmbeddedRay, embedded_ray
 from xrt.pod.environment import environment
 from xrt.pod.errors import PodError
-from xrt.pod.slices import check_topology
 from xrt.results.tables import Finding
 
 _POLL_SECONDS = 0.5
@@ -73,7 +72,6 @@ def choose_shape(accelerator: str, topology: str, chips_per_host: int | None) ->
         values.parse("--accelerator", hardware.accelerator, accelerator),
         values.parse("--topology", values.topology, topology),
     )
-    check_topology(shapes[0])
     for shape in shapes:
         if chips_per_host in (None, shape.chips_per_host):
             return shape

@@ -4,8 +4,6 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from ray._private.accelerators.tpu import VALID_TPU_TOPOLOGY
-
 from xrt.config import hardware, values
 from xrt.config.hardware import SliceShape
 from xrt.config.schema import PodConfig
@@ -42,13 +40,6 @@ class Slice:
         if self.busy:
             state.append(f"busy: other work holds the TPUs of {numbered('worker', self.busy)}")
         return f"slice '{self.name}' ({self.shape}, {', '.join(state)})"
-
-
-def check_topology(shape: SliceShape) -> None:
-    valid = sorted(VALID_TPU_TOPOLOGY[shape.generation.ray_name], key=lambda t: (hardware.chip_count(t), t))
-    if shape.topology not in valid:
-        more = ", and other multiples of 4x4x4" if len(valid) > _LISTED else ""
-        raise InputError(f"Ray knows no {shape} slice. Topologies: {', '.join(valid[:_LISTED])}{more}.")
 
 
 def find_slices(nodes: Iterable[Node]) -> list[Slice]:

@@ -6,11 +6,11 @@ from dataclasses import dataclass, replace
 import ray
 import ray.util.tpu
 from ray._private import services
+from ray._private.accelerators.tpu import TPUAcceleratorManager
 from ray._private.utils import read_ray_address
 
 from xrt.config.schema import DEFAULT_LOCAL_HOSTS, PodConfig
 from xrt.errors import InputError
-from xrt.pod.slices import check_topology
 
 
 @dataclass(frozen=True)
@@ -25,8 +25,6 @@ def resolve(pod: PodConfig) -> Target:
     if pod.kind == "nodes":
         return Target(pod, "one host on each node of the Ray cluster", _cluster_address(pod))
     if pod.kind == "slice" or (pod.kind == "auto" and (attached or pod.describes_slice)):
-        if shape := pod.slice_shape():
-            check_topology(shape)
         pod = replace(pod, kind="slice", platform="tpu" if pod.platform == "auto" else pod.platform)
         return Target(pod, "a TPU slice of the Ray cluster", _cluster_address(pod))
     local = _resolve_local(replace(pod, kind="local"))
@@ -68,7 +66,9 @@ def _resolve_local(pod: PodConfig) -> Target:
         pod = replace(pod, platform="cpu", hosts=pod.hosts or DEFAULT_LOCAL_HOSTS)
         return Target(pod, f"local CPU hosts{why}")
 
-    slice_hosts = ray.util.tpu.get_current_pod_worker_count() or 1
+    # In a container that is told nothing about its slice, Ray's count of hosts would raise.
+    is_described = TPUAcceleratorManager.get_current_node_tpu_pod_type() is not None
+    slice_hosts = (is_described and ray.util.tpu.get_current_pod_worker_count()) or 1
     if slice_hosts > 1:
         raise InputError(
             f"this machine is one of the {slice_hosts} hosts of a TPU slice, and its chips cannot start "

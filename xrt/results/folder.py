@@ -7,6 +7,7 @@ from pathlib import Path
 import pyarrow as pa
 from pyarrow import fs
 
+from xrt.config.paths import user_path
 from xrt.errors import InputError
 
 
@@ -24,7 +25,7 @@ class Folder:
             self.location = location
         else:
             self._fs = fs.LocalFileSystem()
-            self.location = root = str(Path(location).expanduser().resolve())
+            self.location = root = str(user_path(location).resolve())
         self._root: str = root.rstrip("/")
         self._is_local = isinstance(self._fs, fs.LocalFileSystem)
 

@@ -33,11 +33,10 @@ class PjrtClient(ComputationClient):
         return [unstable.copy_to_device(shard, device) for device, shard in shards.items()]
 
     def _download(self, data: Data) -> np.ndarray:
-        (buffer,) = data.storage
-        if buffer.device.platform == "cpu":
-            return np.asarray(buffer).copy()  # The fetch alone is a view of the device's memory.
         # An array caches its first fetch, so fetch through a new array over the same buffer.
-        return np.asarray(_assembled(data))
+        fetched = np.asarray(_assembled(data))
+        # On CPU that is only a view of the device's memory.
+        return fetched.copy() if data.storage[0].device.platform == "cpu" else fetched
 
     def _compile(self, program: Program) -> unstable.LoadedExecutable:
         return unstable.compile_stablehlo(program.stablehlo, program.devices)
