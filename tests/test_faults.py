@@ -124,3 +124,12 @@ def test_a_pipelines_own_error_shows_its_traceback_and_not_ours(tmp_path):
     assert 'mine.py", line 5' in message
     assert "runner.py" not in message
     assert (dict(os.environ), signal.getsignal(signal.SIGTERM)) == before
+
+
+def test_a_ray_that_cannot_start_says_why_and_leaves_no_process(tmp_path, monkeypatch):
+    monkeypatch.setenv("RAY_TMPDIR", str(tmp_path / ("too-long-for-a-socket" * 5)))
+    before = set(support.family(os.getpid()))
+    run = xrt.run("smoke", [f"out={tmp_path}/run"])
+    assert verdicts(run) == [("no_pod", None)]
+    assert "path length" in column(run.findings, "message")[0]
+    assert support.still_running(set(support.family(os.getpid())) - before) == []

@@ -5,6 +5,7 @@ cluster and `ray.init()` always starts a dashboard process, which asks cloud met
 """
 
 import contextlib
+import itertools
 import os
 import secrets
 import site
@@ -54,6 +55,7 @@ class EmbeddedRay:
         self.token = token
         self._scratch = scratch
         self._nodes: list[Node] = []
+        self._numbers = itertools.count()
         # Noted early, since the children of a node that dies are no longer found under it.
         self._started: set[psutil.Process] = set()
 
@@ -79,10 +81,8 @@ class EmbeddedRay:
 
     def add_node(self, resources: Mapping[str, float], variables: Mapping[str, str]) -> str:
         """Starts one more raylet, and returns its node id."""
-        # Under load a raylet can abort while it waits for its agent.
-        for attempt in tenacity.Retrying(stop=tenacity.stop_after_attempt(3), reraise=True):
-            with attempt, environment(variables):
-                self._start_node(head=False, gcs_address=self.address, num_cpus=1, resources=dict(resources))
+        with environment(variables):
+            self._start_node(head=False, gcs_address=self.address, num_cpus=1, resources=dict(resources))
         return str(self._nodes[-1].node_id)
 
     def stop(self) -> None:
@@ -95,9 +95,13 @@ class EmbeddedRay:
         for node in self._nodes:
             node.kill_all_processes(check_alive=False, wait=True)
 
+    # Under load a raylet can abort while it waits for its agent.
+    @tenacity.retry(
+        retry=tenacity.retry_if_exception_type(PodError), stop=tenacity.stop_after_attempt(3), reraise=True
+    )
     def _start_node(self, *, head: bool, **options: Any) -> None:
-        # Nodes that share a folder race to unpack a job's working directory.
-        folder = tempfile.mkdtemp(prefix="", dir=self._scratch)
+        # Nodes that share a folder race to unpack a job's working directory. Its name is short, for sockets.
+        folder = str(self._scratch / str(next(self._numbers)))
         params = RayParams(
             node_ip_address=LOOPBACK,
             temp_dir=folder,
@@ -116,6 +120,9 @@ class EmbeddedRay:
             # `spawn_reaper` ends the node even when this process is killed.
             Node.__init__(node, params, head=head, shutdown_at_exit=False, spawn_reaper=True)
         except Exception as error:  # Ray raises bare Exceptions here.
+            self._note_processes(node)
+            if hasattr(node, "removal_lock"):
+                node.kill_all_processes(check_alive=False, wait=True)  # The next try needs its ports.
             raise PodError(Finding("no_pod", f"Ray could not start on this machine: {error}")) from error
         finally:
             self._note_processes(node)
@@ -171,7 +178,8 @@ def embedded_ray() -> Iterator[EmbeddedRay]:
     }
     with contextlib.ExitStack() as stack:
         # Not TMPDIR, which is often too long for the path of a socket.
-        parent = os.environ.get("RAY_TMPDIR", "/tmp")
+        parent = Path(os.environ.get("RAY_TMPDIR", "/tmp"))
+        parent.mkdir(parents=True, exist_ok=True)
         scratch = stack.enter_context(
             tempfile.TemporaryDirectory(prefix="xrt", dir=parent, ignore_cleanup_errors=True)
         )
