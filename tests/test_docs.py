@@ -3,7 +3,7 @@ import shlex
 from dataclasses import asdict
 
 import pytest
-from support import ROOT
+from support import ROOT, documented
 from typer.testing import CliRunner
 
 from xrt.cli.main import app
@@ -14,18 +14,14 @@ from xrt.results.tables import SCHEMAS
 PAGES = [ROOT / "README.md", ROOT / "cluster" / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
-def block(page, language):
-    return (ROOT / "docs" / page).read_text().split(f"```{language}\n")[1].split("```")[0]
-
-
 def test_the_example_config_shows_the_defaults(tmp_path):
-    (tmp_path / "example.yaml").write_text(block("configuration.md", "yaml"))
+    (tmp_path / "example.yaml").write_text(documented("configuration.md", "yaml"))
     config = load_config(tmp_path / "example.yaml")
     assert {**asdict(config), "stages": None} == {**asdict(load_config("smoke")), "stages": None}
     assert [stage.case_count for stage in resolve_stages(config)] == [2, 12, 6]
 
 
-@pytest.mark.parametrize("line", block("configuration.md", "sh").splitlines())
+@pytest.mark.parametrize("line", documented("configuration.md", "sh").splitlines())
 def test_the_example_overrides_plan(line):
     assert CliRunner().invoke(app, shlex.split(line, comments=True)[1:]).exit_code == 0
 
@@ -34,8 +30,8 @@ def test_the_tables_are_documented_as_they_are():
     rows = re.findall(
         r"^\| `(\w+)` \|.*\| (.*) \|$", (ROOT / "docs" / "results.md").read_text(), re.MULTILINE
     )
-    documented = {table: [*columns.split(", "), "attempt"] for table, columns in rows}
-    assert documented == {table: schema.names for table, schema in SCHEMAS.items()}
+    listed = {table: [*columns.split(", "), "attempt"] for table, columns in rows}
+    assert listed == {table: schema.names for table, schema in SCHEMAS.items()}
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))

@@ -83,7 +83,7 @@ def test_it_leaves_nothing_behind(smoke):
 
 
 def test_the_documented_pipeline_fails_its_gate_on_a_terminal(tmp_path):
-    source = (ROOT / "docs" / "pipelines.md").read_text().split("```python\n")[1].split("```")[0]
+    source = support.documented("pipelines.md", "python")
     # No machine meets this floor, so the gate closes.
     (tmp_path / "gate.py").write_text(source.replace("FLOOR = 1e6", "FLOOR = 1e18"))
     ours, theirs = pty.openpty()

@@ -111,7 +111,9 @@ def _checked_pod(pod: PodConfig) -> PodConfig:
         raise InputError(
             f"pod.accelerator, pod.topology and pod.slices describe a slice, but pod.kind is {pod.kind}"
         )
-    pod.slice_shape()
+    shape = pod.slice_shape()
     if pod.process_ids is not None and sorted(pod.process_ids) != list(range(len(pod.process_ids))):
         raise InputError(f"pod.process_ids: expected each of 0 to hosts - 1 once, found {pod.process_ids}")
+    if hosts := shape.hosts * pod.slices if shape else pod.hosts:
+        pod.process_ids_for(hosts)
     return pod

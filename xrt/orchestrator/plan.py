@@ -79,8 +79,6 @@ def describe_plan(config: Config) -> dict[str, Any]:
     find_pipeline(config.pipeline)
     pod, shape = config.pod, config.pod.slice_shape()
     hosts = shape.hosts * pod.slices if shape else pod.hosts or DEFAULT_LOCAL_HOSTS * pod.slices
-    if shape or pod.hosts:
-        pod.process_ids_for(hosts)
     per_host = shape.devices_per_host if shape and pod.platform != "cpu" else pod.devices_per_host
 
     def entry(case: Case) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 import re
 import time
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ from ray.exceptions import ActorDiedError, ActorUnavailableError, RayError, RayT
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
 
 from xrt.pod.blame import KILLED, Evidence, Failure, blame
+from xrt.pod.deadline import Deadline
 from xrt.pod.errors import PodError
 from xrt.pod.host import WATCH_GROUP, Host
 from xrt.pod.nodes import live_nodes
@@ -27,21 +28,6 @@ _LOG_LINES = 25
 # Ray's bookkeeping, and the stack dumps that would push an abort's cause out of view.
 _LOG_NOISE = re.compile(r'^(:|\s*File "|Stack \(most|Extension modules|\s*$)|(^|\s)@\s+(0x|\.\.\.)')
 _COLOURS = re.compile(r"\x1b\[[\d;]*m")
-
-
-@dataclass(frozen=True)
-class Deadline:
-    key: str
-    seconds: float
-    began: float
-
-    @property
-    def left(self) -> float:
-        return max(0.0, self.began + self.seconds - time.monotonic())
-
-
-def deadline(key: str, seconds: float) -> Deadline:
-    return Deadline(key, seconds, time.monotonic())
 
 
 class Actors:
@@ -79,7 +65,7 @@ class Actors:
                     if len(waiting) == len(self.handles)
                     else f"{numbered('host', waiting)} had not"
                 )
-                overdue = f"{who} finished after {limit.seconds:g} s, the limit of {limit.key}"
+                overdue = f"{who} finished after {limit.seconds:g} s, the limit of {limit.name}"
                 raise self._failure(Evidence(doing, self.names, {}, overdue))
         return dict(sorted(answers.items()))
 
@@ -102,7 +88,7 @@ class Actors:
     def _with_pings(self, evidence: Evidence) -> Evidence:
         pending = {handle.ping.remote(): host for host, handle in enumerate(self.handles)}
         dead = set()
-        limit = deadline("", _PING_SECONDS)
+        limit = Deadline(_PING_SECONDS)
         while pending and limit.left and not self._gone():
             for host, answer in _collect(pending).items():
                 if isinstance(answer, ActorUnavailableError):  # Ray does not know yet what became of it.
@@ -123,7 +109,7 @@ class Actors:
             on_its_node = NodeAffinitySchedulingStrategy(self._seats[host].node.node_id, soft=False)
             pending[_read_log_end.options(scheduling_strategy=on_its_node).remote(self.logs[host])] = host
         logs = dict.fromkeys(pending.values(), "(it could not be read)")
-        limit = deadline("", _LOG_SECONDS)
+        limit = Deadline(_LOG_SECONDS)
         while pending and limit.left:
             logs |= {host: text for host, text in _collect(pending).items() if isinstance(text, str)}
         return logs

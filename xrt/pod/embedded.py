@@ -79,11 +79,9 @@ class EmbeddedRay:
             dashboard_port=job_server_port,
         )
 
-    def add_node(self, resources: Mapping[str, float], variables: Mapping[str, str]) -> str:
-        """Starts one more raylet, and returns its node id."""
+    def add_node(self, resources: Mapping[str, float], variables: Mapping[str, str]) -> None:
         with environment(variables):
             self._start_node(head=False, gcs_address=self.address, num_cpus=1, resources=dict(resources))
-        return str(self._nodes[-1].node_id)
 
     def stop(self) -> None:
         """Ends the processes that this cluster started, and no others."""

@@ -11,7 +11,8 @@ from ray.util.tpu import get_tpu_coordinator_env_vars
 from xrt.config.schema import Config
 from xrt.errors import InputError
 from xrt.pod import rollcall
-from xrt.pod.actors import Actors, Deadline, deadline
+from xrt.pod.actors import Actors
+from xrt.pod.deadline import Deadline
 from xrt.pod.errors import PodError
 from xrt.pod.host import Roster
 from xrt.pod.reservation import Reservation, Seat
@@ -34,7 +35,7 @@ class Gang:
         self.seats = reservation.seats
         self.platform = reservation.platform
         self._process_ids = config.pod.process_ids_for(len(self.seats))
-        self._startup = deadline("timeouts.startup", config.timeouts.startup)
+        self._startup = Deadline(config.timeouts.startup, "timeouts.startup")
         self._actors = Actors(reservation, [self._variables(seat) for seat in self.seats])
         self._answers: dict[int, dict[str, Any]] = {}
         self._backends: dict[int, Backend] = {}
@@ -123,14 +124,14 @@ class Gang:
 
     def leave(self) -> None:
         self._actors.call_all(
-            "leave", doing="while shutting down", limit=deadline("shutdown", _LEAVE_SECONDS)
+            "leave", doing="while shutting down", limit=Deadline(_LEAVE_SECONDS, "shutdown")
         )
 
     def kill(self) -> None:
         self._actors.kill()
 
     def _case_deadline(self) -> Deadline:
-        return deadline("timeouts.case", self._config.timeouts.case)
+        return Deadline(self._config.timeouts.case, "timeouts.case")
 
     def _variables(self, seat: Seat) -> dict[str, str]:
         variables = {

@@ -14,6 +14,7 @@ from xrt.config.schema import PodConfig
 from xrt.errors import InputError
 from xrt.pod import slices
 from xrt.pod.connection import LOCAL_HOST_RESOURCE
+from xrt.pod.deadline import Deadline
 from xrt.pod.errors import PodError
 from xrt.pod.nodes import POD_TYPE, SLICE_NAME, TOPOLOGY, Node, live_nodes
 from xrt.results.tables import Finding
@@ -48,26 +49,22 @@ class _Wait:
     """One deadline for the whole placement, which says what was wanted and found when it passes."""
 
     def __init__(self, seconds: float, say: Callable[[str], None]) -> None:
-        self._seconds, self._say = seconds, say
-        self._deadline = time.monotonic() + seconds
+        self.limit = Deadline(seconds)
+        self._say = say
         self._said: str | None = None
-
-    @property
-    def left(self) -> float:
-        return max(0.0, self._deadline - time.monotonic())
 
     def announce(self, wanted: str, found: str) -> None:
         if self._said != found:
-            self._say(f"Waiting up to {self.left:.0f} s for {wanted}; found {found}")
+            self._say(f"Waiting up to {self.limit.left:.0f} s for {wanted}; found {found}")
             self._said = found
 
     def go_on(self, wanted: str, found: str) -> None:
-        if not self.left:
+        if not self.limit.left:
             raise self.failure(wanted, found)
         self.announce(wanted, found)
 
     def failure(self, wanted: str, found: str) -> PodError:
-        message = f"wanted {wanted}; after {self._seconds:g} s (timeouts.placement) found {found}"
+        message = f"wanted {wanted}; after {self.limit.seconds:g} s (timeouts.placement) found {found}"
         return PodError(Finding("no_pod", message))
 
 
@@ -154,7 +151,7 @@ def _ask_for_slices(
             # Some clusters count each core of a 7x chip as one TPU.
             tpu_resource_per_chip=max(1, seen[0].nodes[0].tpus // shape.chips_per_host) if seen else None,
             bundle_label_selector=selectors,
-            head_reservation_timeout_s=wait.left,
+            head_reservation_timeout_s=wait.limit.left,
         )
     except TimeoutError:
         raise wait.failure(wanted, slices.describe_found(live_nodes())) from None
