@@ -8,6 +8,7 @@ import time
 from pathlib import Path
 
 import psutil
+import pytest
 
 from xrt.config.load import load_config
 from xrt.orchestrator.runner import gang_for
@@ -131,3 +132,16 @@ def on_host(gang, host, function):
     import ray
 
     return ray.get(gang._actors.handles[host].__ray_call__.remote(lambda actor: function()))
+
+
+def on_hosts(gang, function):
+    """Runs a function inside every host's process at once."""
+    import ray
+
+    def call(actor):
+        try:
+            return function()
+        except pytest.fail.Exception as error:  # Not an Exception, so it would end the actor.
+            raise AssertionError(str(error)) from error
+
+    return ray.get([handle.__ray_call__.remote(call) for handle in gang._actors.handles], timeout=PATIENCE)

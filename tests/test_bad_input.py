@@ -68,7 +68,7 @@ def refusal(*arguments):
         ("out=~nobody-here/a", "a user who does not exist"),
         ("pipeline=~nobody-here/a.py", "a user who does not exist"),
         (f"pipeline={'a' * 300}", "File name too long"),
-        ("runtime.client=ifrt", "no ifrt client"),
+        ("runtime.client=ifr", "Did you mean 'ifrt'"),
         ("stages=[spmd]", "stages: expected a mapping"),
         ("stages={}", "there is nothing to run"),
         ("stages.spmd=3", "stages.spmd: expected a mapping of parameters"),

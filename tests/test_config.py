@@ -7,7 +7,6 @@ from ray._private.accelerators.tpu import VALID_TPU_TOPOLOGY
 
 from xrt.config import hardware, sweeps, values
 from xrt.config.load import load_config
-from xrt.errors import InputError
 
 
 @pytest.mark.parametrize(
@@ -101,10 +100,9 @@ def test_a_pipeline_is_found_beside_its_config(tmp_path):
     assert load_config(tmp_path / "mine.yaml").pipeline == str(tmp_path / "mine.py")
 
 
-def test_asking_for_ifrt_never_runs_pjrt(monkeypatch):
+def test_the_config_chooses_the_client_before_the_environment(monkeypatch):
     monkeypatch.setenv("XLA_USE_IFRT", "1")
-    with pytest.raises(InputError, match=r"XLA_USE_IFRT: .* no ifrt client"):
-        load_config("smoke")
+    assert load_config("smoke").runtime.client == "ifrt"
     assert load_config("smoke", ["runtime.client=pjrt"]).runtime.client == "pjrt"
 
 

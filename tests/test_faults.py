@@ -83,7 +83,7 @@ def test_an_error_on_one_host_cannot_be_caught_into_a_pass(tmp_path):
     body = """
         def break_transfers():
             from xrt.runtime.startup import get_client
-            get_client("pjrt")._upload = lambda *arguments: 1 / 0
+            get_client("pjrt")._upload = lambda *arguments, copy: 1 / 0
         on_host(flow._gang, 1, break_transfers)
         try:
             flow.run("endless")
@@ -99,7 +99,7 @@ def test_an_error_on_one_host_cannot_be_caught_into_a_pass(tmp_path):
 
 def test_an_abort_is_reported_with_its_last_words(tmp_path):
     body = """
-        def abort(*arguments):
+        def abort(*arguments, copy):
             os.write(2, b"Check failed: no such chip\\n")
             os.abort()
         def break_transfers():

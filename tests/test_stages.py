@@ -45,8 +45,8 @@ class Corrupting(PjrtClient):
         super().__init__()
         self.countdown = fetch
 
-    def _download(self, data):
-        array = super()._download(data)
+    def _download(self, data, parts):
+        array = super()._download(data, parts)
         if data.sharding.device_set == {jax.devices()[0]}:
             if self.countdown == 0:
                 array.reshape(-1)[-1] = 1 if array.reshape(-1)[-1] == 0 else 0
@@ -75,7 +75,7 @@ def test_no_timed_transfer_is_an_alias_or_a_cached_fetch():
 
         def transfer_from_device(self, data):
             # Both are kept alive, so that no address can be used twice.
-            buffers.append(data.storage[0])
+            buffers.append(data.storage.each[0])
             fetches.append(array := super().transfer_from_device(data))
             return array
 
@@ -106,8 +106,8 @@ class Caching(PjrtClient):
         super().__init__()
         self.cache = {}
 
-    def _download(self, data):
-        return self.cache.setdefault(data.sharding, super()._download(data))
+    def _download(self, data, parts):
+        return self.cache.setdefault(data.sharding, super()._download(data, parts))
 
 
 @pytest.mark.parametrize("cheat", [Aliasing, AliasingAndViewing, Caching])
@@ -174,13 +174,13 @@ def test_barriers_fence_the_case_the_compile_and_each_sample():
             steps.append("compile")
             return super()._compile(program)
 
-        def _execute(self, executable, arguments):
+        def execute_replicated(self, executable, arguments):
             steps.append("launch")
-            return super()._execute(executable, arguments)
+            return super().execute_replicated(executable, arguments)
 
-        def _download(self, data):
+        def _download(self, data, parts):
             steps.append("fetch")
-            return super()._download(data)
+            return super()._download(data, parts)
 
     measure("collective", Noting(), group((0,), lambda: steps.append("|")), size=64, runs=2, warmup=0)
     assert " ".join(steps) == "| compile | | launch | fetch | launch | fetch"

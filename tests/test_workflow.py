@@ -98,7 +98,7 @@ def test_a_wrong_result_names_its_host_and_the_rest_go_on(pod, flow, tmp_path):
         from xrt.runtime.startup import get_client
 
         client = get_client("pjrt")
-        client._download = lambda data, real=client._download: real(data) + 1
+        client._download = lambda *arguments, real=client._download: real(*arguments) + 1
 
     def mend():
         from xrt.runtime.startup import get_client

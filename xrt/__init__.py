@@ -11,19 +11,63 @@ if TYPE_CHECKING:
     from xrt.errors import InputError
     from xrt.orchestrator.workflow import StageResult, Workflow
     from xrt.results.run import Run, load_run
+    from xrt.runtime.client import ComputationClient
+    from xrt.runtime.data import Data
+    from xrt.runtime.dynamic import Bounded, DynamicProgram
+    from xrt.runtime.errors import ArgumentError, HandleError, ProgramError
+    from xrt.runtime.executable import Executable
+    from xrt.runtime.hlo_sharding import from_hlo_sharding, from_op_sharding, to_hlo_sharding, to_op_sharding
+    from xrt.runtime.program import Program
+    from xrt.runtime.startup import get_client
 
 __version__ = VERSION
-__all__ = ["InputError", "Run", "StageResult", "Workflow", "load_run", "run", "run_pipeline"]
+__all__ = [
+    "ArgumentError",
+    "Bounded",
+    "ComputationClient",
+    "Data",
+    "DynamicProgram",
+    "Executable",
+    "HandleError",
+    "InputError",
+    "Program",
+    "ProgramError",
+    "Run",
+    "StageResult",
+    "Workflow",
+    "from_hlo_sharding",
+    "from_op_sharding",
+    "get_client",
+    "load_run",
+    "run",
+    "run_pipeline",
+    "to_hlo_sharding",
+    "to_op_sharding",
+]
 
 # Loaded on first use, so that reading results imports neither JAX nor Ray.
 _HOMES = {
+    "ArgumentError": "xrt.runtime.errors",
+    "Bounded": "xrt.runtime.dynamic",
+    "ComputationClient": "xrt.runtime.client",
+    "Data": "xrt.runtime.data",
+    "DynamicProgram": "xrt.runtime.dynamic",
+    "Executable": "xrt.runtime.executable",
+    "HandleError": "xrt.runtime.errors",
     "InputError": "xrt.errors",
+    "Program": "xrt.runtime.program",
+    "ProgramError": "xrt.runtime.errors",
     "Run": "xrt.results.run",
     "StageResult": "xrt.orchestrator.workflow",
     "Workflow": "xrt.orchestrator.workflow",
+    "from_hlo_sharding": "xrt.runtime.hlo_sharding",
+    "from_op_sharding": "xrt.runtime.hlo_sharding",
+    "get_client": "xrt.runtime.startup",
     "load_run": "xrt.results.run",
     "run": "xrt.api",
     "run_pipeline": "xrt.cli.main",
+    "to_hlo_sharding": "xrt.runtime.hlo_sharding",
+    "to_op_sharding": "xrt.runtime.hlo_sharding",
 }
 
 

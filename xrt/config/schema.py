@@ -8,7 +8,7 @@ from xrt.config import hardware, values
 from xrt.errors import InputError
 
 DEFAULT_LOCAL_HOSTS = 2
-CLIENTS = ("pjrt",)
+client_name = values.choice("client", ("pjrt", "ifrt"))
 _WEEK_SECONDS = 7 * 24 * 3600  # JAX takes its limits as 32-bit integers.
 
 
@@ -69,10 +69,11 @@ class Config:
     stages: dict[str, Any] = field(default_factory=dict)
 
 
-def client_name(value: object) -> str:
-    if str(value).lower() == "ifrt":
-        raise ValueError("this version of xrt has no ifrt client; choose pjrt")
-    return values.choice("client", CLIENTS)(value)
+def chosen_client(key: str, name: str | None) -> str:
+    if name is not None:
+        return values.parse(key, client_name, name)
+    use_ifrt = values.parse("XLA_USE_IFRT", values.switch, os.environ.get("XLA_USE_IFRT") or "0")
+    return "ifrt" if use_ifrt else "pjrt"
 
 
 def checked(config: Config) -> Config:
@@ -85,14 +86,8 @@ def checked(config: Config) -> Config:
             raise InputError(
                 f"timeouts.{name}: expected seconds, above 0 and up to a week, found {seconds:g}"
             )
-    return replace(config, pod=_checked_pod(config.pod), runtime=_checked_runtime(config.runtime))
-
-
-def _checked_runtime(runtime: RuntimeConfig) -> RuntimeConfig:
-    if runtime.client is not None:
-        return RuntimeConfig(values.parse("runtime.client", client_name, runtime.client))
-    use_ifrt = os.environ.get("XLA_USE_IFRT", "").lower() in ("1", "true")
-    return RuntimeConfig(values.parse("XLA_USE_IFRT", client_name, "ifrt" if use_ifrt else "pjrt"))
+    runtime = RuntimeConfig(chosen_client("runtime.client", config.runtime.client))
+    return replace(config, pod=_checked_pod(config.pod), runtime=runtime)
 
 
 def _checked_pod(pod: PodConfig) -> PodConfig:

@@ -16,6 +16,7 @@ _BYTES_PER_UNIT = {"": 1, "b": 1} | {
     for power, prefix in enumerate(_PREFIXES, start=1)
     for suffix, base in (("", 1024), ("i", 1024), ("ib", 1024), ("b", 1000))
 }
+_ON, _OFF = ("1", "true", "yes", "on"), ("0", "false", "no", "off")
 _SIZE = re.compile(r"([-+]?(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d{1,2})?)\s*([a-z]*)", re.ASCII)
 
 
@@ -69,6 +70,13 @@ def choice(
         return spellings[spelling]
 
     return parser
+
+
+def switch(value: object) -> bool:
+    spelling = str(value).strip().lower()
+    if spelling not in (*_ON, *_OFF):
+        raise ValueError(f"expected 1 or 0, found {value!r}")
+    return spelling in _ON
 
 
 def topology(value: object) -> str:

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from xrt.pod.gang import Gang
-from xrt.stages.arrays import GlobalArray, Index, LocalParts
+from xrt.runtime.shardings import Index, slices
+from xrt.stages.arrays import GlobalArray, LocalParts
 from xrt.stages.case import KINDS, Case
 
 
@@ -20,5 +21,5 @@ def shard_inputs(gang: Gang, case: Case, hosts: Sequence[int]) -> dict[int, dict
 
 
 def cut(array: GlobalArray, indices: set[Index]) -> LocalParts:
-    parts = {index: np.array(array.values[tuple(slice(*span) for span in index)]) for index in indices}
+    parts = {index: np.array(array.values[slices(index)]) for index in indices}
     return LocalParts(array.layout, parts)

@@ -18,8 +18,9 @@ from xrt.pod.host import Roster
 from xrt.pod.reservation import Reservation, Seat
 from xrt.pod.subsets import Place, choose_hosts
 from xrt.results.tables import Finding, from_ipc
+from xrt.runtime.shardings import Index
 from xrt.runtime.startup import Backend, Membership
-from xrt.stages.arrays import Index, Layout, LocalParts
+from xrt.stages.arrays import Layout, LocalParts
 from xrt.stages.case import Case
 
 _LEAVE_SECONDS = 30

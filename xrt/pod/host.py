@@ -17,7 +17,8 @@ from xrt.pod import rollcall
 from xrt.pod.blame import Failure
 from xrt.results.tables import make_table, to_ipc
 from xrt.runtime import startup
-from xrt.stages.arrays import Index, Layout, LocalParts
+from xrt.runtime.shardings import Index
+from xrt.stages.arrays import Layout, LocalParts
 from xrt.stages.case import KINDS, Case
 from xrt.stages.group import Group
 from xrt.stages.loop import Bench

@@ -1,135 +1,105 @@
-"""The runtime client's interface. It checks arguments and counts; a subclass moves data and runs programs."""
+"""The runtime client. Its shared layers check and count; a subclass holds data and runs programs."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+import math
+from collections.abc import Mapping
 from time import perf_counter
-from typing import Any, ClassVar
 
 import jax
 import numpy as np
-from jax.sharding import Sharding
+from jax.sharding import NamedSharding, Sharding
 
-from xrt.runtime.metrics import Metrics
-from xrt.runtime.program import ArgumentError, Program
+from xrt.runtime import moves, shardings
+from xrt.runtime.data import ArrayType, Data, check_live
+from xrt.runtime.execution import Execution
+from xrt.runtime.transfers import Semantics, check_semantics
 from xrt.runtime.unstable import Device
 
 
-@dataclass(frozen=True, eq=False)
-class Data:
-    """A handle to an array on devices. Its memory is freed with the last reference to it."""
+class ComputationClient(Execution):
+    """Transfers and executions, and resharding, which needs both."""
 
-    shape: tuple[int, ...]
-    dtype: np.dtype[Any]
-    sharding: Sharding
-    storage: Any  # In the form that the client prefers.
+    def reshard(self, data: Data, target: Device | Sharding, semantics: Semantics = "copy") -> Data:
+        """Moves an array to a device or a sharding, on any hosts, and returns without waiting.
 
+        When data has to cross between hosts, every host calls it.
+        """
+        check_semantics(semantics)
+        check_live("data", data, self.metrics.ticket)
+        wanted = data.type._replace(sharding=shardings.as_sharding("target", target))
+        shardings.check_divides("data", wanted.shape, wanted.sharding)
+        began = perf_counter()
+        sources = moves.local_sources(wanted.shape, data.sharding, wanted.sharding)
+        if sources is None:
+            moved = self._move_by_program(data, wanted)
+            kept = []
+        else:
+            in_place = semantics != "copy" and data.sharding.memory_kind == wanted.sharding.memory_kind
+            kept = [at for at in wanted.sharding.addressable_devices if in_place and sources[at] == at]
+            moved = self._move_buffers(data, wanted, sources, kept)
+        if semantics == "donate":
+            data.donate()
+        else:
+            for device in kept:
+                moved.share(device, data)
+        copies = len(wanted.sharding.addressable_devices) - len(kept)
+        size = copies * math.prod(wanted.shard_shape) * wanted.dtype.itemsize
+        self.metrics.add(copies=copies, bytes_copied=size, copy_seconds=perf_counter() - began)
+        return moved
 
-@dataclass(frozen=True, eq=False)
-class Executable:
-    program: Program
-    loaded: Any
-
-
-class ComputationClient(ABC):
-    name: ClassVar[str]
-
-    def __init__(self) -> None:
-        self.metrics = Metrics()
-
-    def transfer_to_device(self, array: np.ndarray, device: Device) -> Data:
-        """Copies, and returns when the device has the copy, so the caller may then change `array`."""
-        sharding = jax.sharding.make_single_device_sharding(device)
-        return self._counted_upload({device: array}, array.shape, sharding)
-
-    def transfer_shards_to_device(
-        self, shards: Mapping[Device, np.ndarray], shape: tuple[int, ...], sharding: Sharding
+    def _move_buffers(
+        self, data: Data, wanted: ArrayType, sources: Mapping[Device, Device], kept: list[Device]
     ) -> Data:
-        """Builds a global array from one shard for each of this host's devices."""
-        if not shards or set(shards) != sharding.addressable_devices:
-            raise ArgumentError(
-                f"expected shards for {sorted(map(str, sharding.addressable_devices))}, "
-                f"found them for {sorted(map(str, shards))}"
-            )
-        wanted = (sharding.shard_shape(shape), next(iter(shards.values())).dtype)
-        for device, shard in shards.items():
-            if (shard.shape, shard.dtype) != wanted:
-                raise ArgumentError(
-                    f"the shard for {device} is {_type(shard.shape, shard.dtype)}, expected {_type(*wanted)}"
-                )
-        return self._counted_upload(shards, shape, sharding)
+        held = self._buffers(data)
+        buffers = [
+            held[device]
+            if device in kept
+            else jax.device_put(held[sources[device]], wanted.shard_on(device).sharding, may_alias=False)
+            for device in shardings.local_placement(wanted.shape, wanted.sharding)
+        ]
+        return self._joined(buffers, wanted)
 
-    def transfer_from_device(self, data: Data) -> np.ndarray:
-        """Copies one device's array into new host memory. It is never a view or a cached fetch."""
-        if data.sharding.num_devices != 1:
-            raise ArgumentError(f"the array is on {data.sharding.num_devices} devices; fetch its shards")
-        began = perf_counter()
-        array = self._download(data)
-        self.metrics.add(bytes_out=array.nbytes, transfers_out=1, transfer_out_seconds=perf_counter() - began)
-        return array
-
-    def compile(self, program: Program) -> Executable:
-        began = perf_counter()
-        executable = Executable(program, self._compile(program))
-        self.metrics.add(compiles=1, compile_seconds=perf_counter() - began)
-        return executable
-
-    def execute_replicated(self, executable: Executable, arguments: Sequence[Data]) -> list[Data]:
-        """Launches on this host's devices and returns without waiting. Every host of the program calls it."""
-        _check_arguments(executable.program, arguments)
-        began = perf_counter()
-        outputs = self._execute(executable, arguments)
-        self.metrics.add(executions=1, launch_seconds=perf_counter() - began)
-        return outputs
-
-    @abstractmethod
-    def get_shards(self, data: Data) -> dict[Device, Data]:
-        """This host's shards, without copying."""
-
-    @abstractmethod
-    def wait(self, data: Data) -> None:
-        """Blocks until this host's shards hold their values."""
-
-    @abstractmethod
-    def _upload(self, shards: Mapping[Device, np.ndarray], shape: tuple[int, ...], sharding: Sharding) -> Any:
-        """Starts the copies, and returns the handle's storage."""
-
-    @abstractmethod
-    def _download(self, data: Data) -> np.ndarray: ...
-
-    @abstractmethod
-    def _compile(self, program: Program) -> Any: ...
-
-    @abstractmethod
-    def _execute(self, executable: Executable, arguments: Sequence[Data]) -> list[Data]: ...
-
-    def _counted_upload(
-        self, shards: Mapping[Device, np.ndarray], shape: tuple[int, ...], sharding: Sharding
-    ) -> Data:
-        first = next(iter(shards.values()))
-        if jax.dtypes.canonicalize_dtype(first.dtype) != first.dtype:
-            raise ArgumentError(f"JAX would narrow {first.dtype} to 32 bits; convert the array first")
-        began = perf_counter()
-        data = Data(shape, first.dtype, sharding, self._upload(shards, shape, sharding))
-        self.wait(data)
-        self.metrics.add(
-            bytes_in=first.nbytes * len(shards),
-            transfers_in=len(shards),
-            transfer_in_seconds=perf_counter() - began,
+    def _move_by_program(self, data: Data, wanted: ArrayType) -> Data:
+        if not math.prod(wanted.shape):
+            empty = np.empty(wanted.shape, wanted.dtype)
+            return self._joined(self._split(self.transfer_to_device(empty, wanted.sharding).storage), wanted)
+        # Collectives read and write the devices' own memory.
+        have, want = _in_device_memory(data.type), _in_device_memory(wanted)
+        source = data if data.sharding == have.sharding else self.reshard(data, have.sharding)
+        if shardings.device_order(have.sharding) == shardings.device_order(want.sharding):
+            buffers = self._relayout(self._retyped(source, have), want)
+        else:
+            buffers = self._exchange(self._retyped(source, have), want)
+        moved = self._joined(
+            [buffers[device] for device in shardings.local_placement(want.shape, want.sharding)],
+            wanted._replace(sharding=want.sharding),
         )
-        return data
+        return moved if want.sharding == wanted.sharding else self.reshard(moved, wanted.sharding)
+
+    def _relayout(self, data: Data, want: ArrayType) -> dict[Device, jax.Array]:
+        if not want.sharding.addressable_devices:
+            return {}
+        (moved,) = self.execute_replicated(self.compile(moves.relayout(data.type, want)), [data])
+        return self._buffers(moved)
+
+    def _exchange(self, data: Data, want: ArrayType) -> dict[Device, jax.Array]:
+        among = moves.carriers(data.sharding, want.sharding)
+        if not set(among) & set(among[0].client.local_devices()):
+            return {}
+        plan = moves.exchange(data.type, want, among)
+        (stacked,) = plan.program.signature.inputs
+        held = self._buffers(data)
+        if len(among) > data.sharding.num_devices:
+            (blanks,) = self.execute_replicated(self.compile(plan.blanks), [])
+            held = self._buffers(blanks) | held
+        local = shardings.local_placement(stacked.shape, stacked.sharding)
+        operand = self._joined([held[device] for device in local], stacked)
+        (moved,) = self.execute_replicated(self.compile(plan.program), [operand])
+        return self._buffers(moved)
 
 
-def _check_arguments(program: Program, arguments: Sequence[Data]) -> None:
-    if len(arguments) != len(program.inputs):
-        raise ArgumentError(f"the program takes {len(program.inputs)} arguments, found {len(arguments)}")
-    for position, (data, spec) in enumerate(zip(arguments, program.inputs, strict=True)):
-        if (data.shape, data.dtype) != (spec.shape, spec.dtype):
-            found, wanted = _type(data.shape, data.dtype), _type(spec.shape, spec.dtype)
-            raise ArgumentError(f"argument {position} is {found}, expected {wanted}")
-        if data.sharding != spec.sharding and not data.sharding.is_equivalent_to(spec.sharding, spec.ndim):
-            raise ArgumentError(f"argument {position} has {data.sharding}, expected {spec.sharding}")
-
-
-def _type(shape: tuple[int, ...], dtype: np.dtype[Any]) -> str:
-    return f"{dtype}{list(shape)}"
+def _in_device_memory(array: ArrayType) -> ArrayType:
+    """Any padding moves as data."""
+    sharding = array.sharding
+    if isinstance(sharding, NamedSharding):
+        return ArrayType(array.shape, array.dtype, NamedSharding(sharding.mesh, sharding.spec))
+    return ArrayType(array.shape, array.dtype, shardings.on_device(*sharding.device_set))

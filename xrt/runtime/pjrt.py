@@ -4,50 +4,63 @@ from collections.abc import Mapping, Sequence
 
 import jax
 import numpy as np
-from jax.sharding import Sharding
 
 from xrt.runtime import unstable
-from xrt.runtime.client import ComputationClient, Data, Executable
+from xrt.runtime.client import ComputationClient
+from xrt.runtime.data import ArrayType
+from xrt.runtime.launch import Call
 from xrt.runtime.program import Program
-from xrt.runtime.unstable import Device
+from xrt.runtime.transfers import assembled, put_each
+from xrt.runtime.unstable import Device, LoadedExecutable
+
+
+class Buffers:
+    """This host's buffers of one array.
+
+    A raw executable takes and returns them packed. Unpacking every output would cost several times the
+    call, so that waits until a buffer is needed.
+    """
+
+    __slots__ = ("each", "packed")
+
+    packed: jax.Array
+    each: Sequence[jax.Array]  # Unset until then.
 
 
 class PjrtClient(ComputationClient):
-    """A handle's storage is the list of this host's buffers."""
-
     name = "pjrt"
 
-    def get_shards(self, data: Data) -> dict[Device, Data]:
-        return {
-            buffer.device: Data(buffer.shape, buffer.dtype, buffer.sharding, [buffer])
-            for buffer in data.storage
-        }
+    def _upload(self, shards: Mapping[Device, np.ndarray], wanted: ArrayType, *, copy: bool) -> Buffers:
+        return self._join(put_each(shards, wanted, copy=copy), wanted)
 
-    def wait(self, data: Data) -> None:
-        for buffer in data.storage:
-            buffer.block_until_ready()
+    def _split(self, storage: Buffers) -> Sequence[jax.Array]:
+        if not hasattr(storage, "each"):
+            storage.each = unstable.buffers_of(storage.packed)
+        return storage.each
 
-    def _upload(
-        self, shards: Mapping[Device, np.ndarray], shape: tuple[int, ...], sharding: Sharding
-    ) -> list[jax.Array]:
-        return [unstable.copy_to_device(shard, device) for device, shard in shards.items()]
+    def _join(self, buffers: Sequence[jax.Array], wanted: ArrayType) -> Buffers:
+        # A raw executable looks at no sharding, so a lone buffer needs no packing.
+        is_lone = wanted.sharding.num_devices == len(buffers) == 1
+        storage = Buffers()
+        storage.each, storage.packed = buffers, buffers[0] if is_lone else assembled(buffers, wanted)
+        return storage
 
-    def _download(self, data: Data) -> np.ndarray:
-        # An array caches its first fetch, so fetch through a new array over the same buffer.
-        fetched = np.asarray(_assembled(data))
-        # On CPU that is only a view of the device's memory.
-        return fetched.copy() if data.storage[0].device.platform == "cpu" else fetched
+    def _whole(self, storage: Buffers) -> jax.Array:
+        return storage.packed
 
-    def _compile(self, program: Program) -> unstable.LoadedExecutable:
-        return unstable.compile_stablehlo(program.stablehlo, program.devices)
+    def _compile(self, program: Program) -> LoadedExecutable:
+        signature, free = program.signature, [sharding is None for sharding in program.out_shardings]
+        return unstable.compile_stablehlo(program.bytecode(), signature.devices, len(signature.inputs), free)
 
-    def _execute(self, executable: Executable, arguments: Sequence[Data]) -> list[Data]:
-        outputs = unstable.execute(executable.loaded, [_assembled(data) for data in arguments])
-        return [
-            Data(spec.shape, spec.dtype, spec.sharding, buffers)
-            for spec, buffers in zip(executable.program.outputs, outputs, strict=True)
-        ]
+    def _raw(self, loaded: LoadedExecutable) -> LoadedExecutable:
+        return loaded
 
+    def _caller(self, loaded: LoadedExecutable, outputs: Sequence[ArrayType]) -> Call:
+        names = unstable.raw_call_names(loaded, [output.spec for output in outputs])
+        return Call(unstable.RAW_CALL, names, box=Buffers)
 
-def _assembled(data: Data) -> jax.Array:
-    return jax.make_array_from_single_device_arrays(data.shape, data.sharding, data.storage)
+    def _serialize(self, loaded: LoadedExecutable) -> object:
+        return loaded.serialize()
+
+    def _deserialize(self, code: bytes, devices: Sequence[Device]) -> LoadedExecutable:
+        return unstable.load_executable(code, devices)

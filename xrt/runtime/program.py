@@ -1,37 +1,219 @@
-"""A computation that is ready to compile: StableHLO and the types at its edges."""
+"""A computation that is ready to compile. Every source is lowered through `jax.jit`, so both clients get
+the same module."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+import hashlib
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, Self
 
 import jax
-from jax.sharding import NamedSharding
+import numpy as np
+from jax.extend.mlir import refine_polymorphic_shapes
+from jax.interpreters import mlir
+from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 
+from xrt.runtime import annotations, hlo_sharding, lowering, shardings, stablehlo, unstable
+from xrt.runtime.data import device_dtype, written
+from xrt.runtime.errors import ArgumentError, ProgramError
+from xrt.runtime.lowering import Signature
 from xrt.runtime.unstable import Device
+from xrt.wording import plural
 
 
-class ArgumentError(ValueError):
-    """An argument that the runtime cannot take. Raw execution would crash on it or give wrong numbers."""
-
-
-@dataclass(frozen=True)
 class Program:
-    stablehlo: str
-    inputs: tuple[jax.ShapeDtypeStruct, ...]
-    outputs: tuple[jax.ShapeDtypeStruct, ...]
-    devices: tuple[Device, ...]  # In the order of the program's partitions.
+    """Made by `from_function`, `from_export` or `from_stablehlo`. Equal programs share one compile."""
+
+    def __init__(
+        self,
+        source: str,
+        lowered: jax.stages.Lowered,
+        signature: Signature,
+        outputs: Sequence[Sharding | None],
+    ) -> None:
+        self.lowered, self.signature = lowered, signature
+        self.stablehlo: str = lowered.as_text()
+        stablehlo.refuse_host_calls(source, self.stablehlo)
+        entry = stablehlo.main_of(lowered.compiler_ir()).type
+        if (len(entry.inputs), len(entry.results)) != (len(signature.inputs), len(outputs)):
+            raise ProgramError(f"{source} has effects, such as on a jax.Ref, which a program cannot have")
+        # None where the compiler chooses. On a mesh of explicit axes, tracing has already chosen.
+        self.out_shardings: tuple[Sharding | None, ...] = tuple(
+            given or traced.sharding for given, traced in zip(outputs, lowered.out_info, strict=True)
+        )
+        self._identity = (hashlib.sha256(self.stablehlo.encode()).digest(), signature, self.out_shardings)
+        self._hash = hash(self._identity)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Program) and self._identity == other._identity
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def bytecode(self) -> bytes:
+        """The module as a raw compiler takes it."""
+        module: Any = self.lowered.compiler_ir()
+        bytecode = mlir.module_to_bytecode(module)
+        if stablehlo.has_symbolic_shapes(self.stablehlo):
+            # An export keeps them inside, though its arguments are now known.
+            bytecode = refine_polymorphic_shapes(bytecode, enable_shardy=True)
+        return bytecode
 
     @classmethod
     def from_function(
-        cls, function: Callable[..., Any], *inputs: jax.ShapeDtypeStruct, out_sharding: NamedSharding
+        cls,
+        function: Callable[..., Any],
+        *specs: Any,
+        out_shardings: Any = None,
+        donate: int | Collection[int] = (),
     ) -> Self:
-        for position, spec in enumerate(inputs):
-            if getattr(spec.sharding, "mesh", None) != out_sharding.mesh:
-                raise ArgumentError(f"input {position} needs a NamedSharding on the output's mesh")
-        # Raw execution passes every argument, so none may be pruned.
-        lowered = jax.jit(function, out_shardings=out_sharding, keep_unused=True).lower(*inputs)
-        outputs = tuple(
-            jax.ShapeDtypeStruct(output.shape, output.dtype, sharding=out_sharding)
-            for output in jax.tree.leaves(lowered.out_info)
+        """Each spec is a `jax.ShapeDtypeStruct` or a pytree of them. The program takes and returns leaves.
+
+        `out_shardings` is one sharding for all outputs or one for each; None lets the compiler choose.
+        `donate` has the positions of the specs whose handles an execution uses up.
+        """
+        if not callable(function):
+            raise ArgumentError(f"function must be callable, found {type(function).__name__}")
+        return cls("function", *lowering.lower(function, specs, out_shardings, donate))
+
+    @classmethod
+    def from_export(
+        cls,
+        exported: jax.export.Exported | bytes,
+        *specs: jax.ShapeDtypeStruct,
+        devices: Sequence[Device] | None = None,
+        out_shardings: Any = None,
+        donate: int | Collection[int] = (),
+    ) -> Self:
+        """Takes an `Exported` or its serialised form. Symbolic shapes need specs, one for each leaf."""
+        artifact = _as_exported(exported)
+        order = _devices("exported", artifact.nr_devices, specs, devices)
+        if order[0].platform not in [{"cuda": "gpu"}.get(name, name) for name in artifact.platforms]:
+            raise ProgramError(f"exported is for {', '.join(artifact.platforms)}, not {order[0].platform}")
+
+        taken, given = (
+            [_exported_sharding(item, order) for item in side] for side in unstable.shardings_of(artifact)
         )
-        return cls(lowered.as_text(), inputs, outputs, tuple(out_sharding.mesh.devices.flat))
+        inputs = _merged(
+            [(a.shape, a.dtype, s) for a, s in zip(artifact.in_avals, taken, strict=True)], specs
+        )
+
+        def call(*leaves: Any) -> Any:
+            arguments, keywords = jax.tree.unflatten(artifact.in_tree, leaves)
+            return artifact.call(*arguments, **keywords)
+
+        outputs = given if out_shardings is None else out_shardings
+        return cls._foreign("exported", call, inputs, outputs, donate, order)
+
+    @classmethod
+    def from_stablehlo(
+        cls,
+        module: str | bytes,
+        *specs: jax.ShapeDtypeStruct,
+        devices: Sequence[Device] | None = None,
+        out_shardings: Any = None,
+        donate: int | Collection[int] | None = None,
+    ) -> Self:
+        """Takes text or bytecode. Shardings and donations that are not given are the module's own."""
+        text = stablehlo.as_text("module", module)
+        with mlir.make_ir_context():
+            parsed = stablehlo.parse(text)
+            entry = stablehlo.main_of(parsed).type
+            taken = [stablehlo.spec_of(f"argument {at}", kind) for at, kind in enumerate(entry.inputs)]
+            given = [stablehlo.spec_of(f"output {at}", kind) for at, kind in enumerate(entry.results)]
+            own = annotations.take(parsed, _devices("module", annotations.partitions(parsed), specs, devices))
+            call = stablehlo.as_function(parsed, given)
+        for at, output in enumerate(given):
+            device_dtype(f"output {at}", output.dtype)
+        inputs = _merged([(a.shape, a.dtype, s) for a, s in zip(taken, own.inputs, strict=True)], specs)
+        return cls._foreign(
+            "module",
+            call,
+            inputs,
+            own.outputs if out_shardings is None else out_shardings,
+            own.donated if donate is None else donate,
+            own.devices,
+        )
+
+    @classmethod
+    def _foreign(
+        cls,
+        source: str,
+        call: Callable[..., Any],
+        inputs: Sequence[jax.ShapeDtypeStruct],
+        out_shardings: Any,
+        donate: int | Collection[int],
+        devices: Sequence[Device],
+    ) -> Self:
+        everywhere = NamedSharding(Mesh(np.array(devices), ("x",)), PartitionSpec())
+        fallback = everywhere if len(devices) > 1 else shardings.on_device(devices[0])
+        try:
+            return cls(source, *lowering.lower(call, inputs, out_shardings, donate, fallback))
+        except ArgumentError:
+            raise
+        except (ValueError, TypeError, RuntimeError) as error:
+            raise ProgramError(f"{source} cannot be lowered: {error}") from error
+
+
+def _as_exported(exported: object) -> jax.export.Exported:
+    if isinstance(exported, jax.export.Exported):
+        return exported
+    if not isinstance(exported, bytes | bytearray):
+        raise ProgramError(
+            f"exported must be a jax.export.Exported or bytes, found {type(exported).__name__}"
+        )
+    try:
+        artifact = jax.export.deserialize(bytearray(exported))
+    except Exception as error:  # Damage can show as nearly any error.
+        raise ProgramError(f"exported is damaged, or is from a newer JAX: {error!r}") from error
+    # Read where it can do no harm, before JAX reads it here.
+    text = stablehlo.as_text("exported", artifact.mlir_module_serialized)
+    with mlir.make_ir_context():
+        stablehlo.parse(text)
+    return artifact
+
+
+def _exported_sharding(recorded: Any, devices: Sequence[Device]) -> Sharding | None:
+    """An artifact records the axes of its meshes, but no devices."""
+    if recorded is None:
+        return None
+    if not isinstance(recorded, NamedSharding):
+        return hlo_sharding.from_hlo_sharding(recorded, devices)
+    axes = recorded.mesh
+    if axes.size != len(devices):
+        return None
+    grid = np.array(devices).reshape(axes.axis_sizes)
+    return recorded.update(mesh=Mesh(grid, axes.axis_names, axis_types=axes.axis_types))
+
+
+def _devices(
+    source: str, needed: int, specs: Sequence[Any], devices: Sequence[Device] | None
+) -> tuple[Device, ...]:
+    """A program for one device can be partitioned over any number."""
+    sharded = [spec.sharding for spec in specs if getattr(spec, "sharding", None) is not None]
+    if devices is None and sharded:
+        devices = shardings.device_order(shardings.as_sharding("the sharding of a spec", sharded[0]))
+    elif devices is None:
+        devices = jax.devices() if needed > 1 else jax.local_devices()[:1]
+    order = tuple(hlo_sharding.distinct(devices))
+    if needed not in (1, len(order)):
+        raise ArgumentError(f"{source} is for {needed} devices, found {len(order)}; pass them as `devices`")
+    return order
+
+
+def _merged(
+    own: Sequence[tuple[tuple[Any, ...], Any, Sharding | None]], specs: Sequence[Any]
+) -> list[jax.ShapeDtypeStruct]:
+    """A foreign program's inputs, with the sizes and shardings that the caller's specs add."""
+    if specs and len(specs) != len(own):
+        raise ArgumentError(f"the program takes {plural(len(own), 'argument')}, found {len(specs)} specs")
+    merged = []
+    for at, (shape, dtype, sharding) in enumerate(own):
+        spec = specs[at] if specs else jax.ShapeDtypeStruct(shape, dtype)
+        if not isinstance(spec, jax.ShapeDtypeStruct):
+            raise ArgumentError(f"argument {at} must be a jax.ShapeDtypeStruct, found {type(spec).__name__}")
+        sizes = zip(shape, spec.shape, strict=False)
+        differs = any(isinstance(ours, int) and ours != theirs for ours, theirs in sizes)
+        if differs or (len(shape), dtype) != (spec.ndim, spec.dtype):
+            found = written(spec.shape, spec.dtype)
+            raise ArgumentError(f"argument {at} is {found}, expected {written(shape, dtype)}")
+        merged.append(jax.ShapeDtypeStruct(spec.shape, dtype, sharding=spec.sharding or sharding))
+    return merged

@@ -8,11 +8,14 @@ from dataclasses import dataclass
 
 import jax
 
+from xrt.config.schema import chosen_client
 from xrt.runtime import unstable
 from xrt.runtime.client import ComputationClient
+from xrt.runtime.ifrt import IfrtClient
 from xrt.runtime.pjrt import PjrtClient
 
-_CLIENTS = {client.name: client for client in (PjrtClient,)}
+# Making a client starts no backend. Both use the one that `join` starts, or else JAX's default.
+_CLIENTS = {client.name: client for client in (PjrtClient(), IfrtClient())}
 _LEAVE_SECONDS = 20
 
 
@@ -86,6 +89,6 @@ def devices_by_id(jax_ids: Sequence[int]) -> list[unstable.Device]:
     return [by_id[jax_id] for jax_id in jax_ids]
 
 
-@functools.cache
-def get_client(name: str) -> ComputationClient:
-    return _CLIENTS[name]()
+def get_client(name: str | None = None) -> ComputationClient:
+    """This process's one client of that name: pjrt or ifrt. The default follows XLA_USE_IFRT."""
+    return _CLIENTS[chosen_client("name", name)]

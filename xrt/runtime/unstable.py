@@ -1,16 +1,52 @@
 """Every call into JAX that its API does not promise to keep. A JAX upgrade can break this module alone."""
 
-from collections.abc import Sequence
-from typing import Any
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.extend.backend
 import numpy as np
-from jax._src import distributed, xla_bridge
+from jax._src import config, core, distributed, xla_bridge
+from jax._src.interpreters import pxla
+from jax._src.lax import linalg
 from jax._src.lib import _jax, xla_client
+from jax.extend.mlir import ir
+from jax.interpreters import mlir
+from jax.sharding import Sharding
 
 Device = Any  # jax.Device is a value, which type checkers do not accept as a type.
 LoadedExecutable = Any
+if TYPE_CHECKING:
+    HloSharding = Any
+    OpSharding = Any
+else:
+    HloSharding, OpSharding = xla_client.HloSharding, xla_client.OpSharding
+
+# Prints the text of the bytecode on standard input. It imports jaxlib alone, which is several times faster.
+BYTECODE_READER = """
+import resource, sys
+from jaxlib import _jax
+from jaxlib.mlir import ir
+from jaxlib.mlir._mlir_libs import _jax_mlir_ext
+from jaxlib.mlir.dialects import chlo, mhlo, sdy, stablehlo
+
+bytecode = sys.stdin.buffer.read()
+resource.setrlimit(resource.RLIMIT_DATA, (2**32 + 20 * len(bytecode),) * 2)  # A damaged length asks for more.
+registry = ir.DialectRegistry()
+_jax_mlir_ext.register_dialects(registry)
+with ir.Context() as context:
+    context.enable_multithreading(False)
+    context.append_dialect_registry(registry)
+    context.load_all_available_dialects()
+    for register in (chlo.register_dialect, mhlo.register_mhlo_dialect, sdy.register_dialect):
+        register(context)
+    stablehlo.register_dialect(context)
+    module = _jax.mlir.deserialize_portable_artifact(bytecode, context)
+    # The usual form of some operations cannot be parsed back.
+    sys.stdout.buffer.write(module.operation.get_asm(print_generic_op_form=True, binary=True))
+"""
+_MOST_UNTUPLED_ARGUMENTS_ON_TPU = 2000
 
 
 def bind_cpu_collectives(address: str) -> None:
@@ -30,21 +66,70 @@ def barrier(name: str, process_ids: Sequence[int], timeout_seconds: float) -> No
     client.wait_at_barrier(name, int(timeout_seconds * 1000), list(process_ids))
 
 
-def copy_to_device(array: np.ndarray, device: Device) -> jax.Array:
+def put(
+    shards: Mapping[Device, np.ndarray], shape: tuple[int, ...], sharding: Sharding, *, copy: bool
+) -> jax.Array:
     """On CPU, `jax.device_put` aliases a 64-byte-aligned source even with `may_alias=False`."""
-    buffer: jax.Array = xla_client.batched_device_put(
-        jax.core.ShapedArray(array.shape, array.dtype),
-        jax.sharding.make_single_device_sharding(device),
-        [array],
-        [device],
+    device, first = next(iter(shards.items()))
+    array: jax.Array = xla_client.batched_device_put(
+        _aval(shape, first.dtype, sharding),
+        sharding,
+        list(shards.values()),
+        list(shards),
         committed=True,
         # An accelerator cannot alias host memory; forcing there would only add a staging copy.
-        force_copy=device.platform == "cpu",
+        force_copy=copy and device.platform == "cpu",
     )
-    return buffer
+    return array
 
 
-def compile_stablehlo(module: str, devices: Sequence[Device]) -> LoadedExecutable:
+def buffers_of(array: jax.Array) -> list[jax.Array]:
+    """Several times faster than going through `addressable_shards`."""
+    return list(array._arrays)  # type: ignore[attr-defined]
+
+
+def block_until_ready(arrays: Sequence[jax.Array]) -> None:
+    xla_client.batched_block_until_ready(arrays)
+
+
+def as_tile_assignment(hlo: HloSharding) -> HloSharding:
+    """XLA can also write a sharding as named axes."""
+    return HloSharding.v3_to_v2_sharding(hlo)
+
+
+def shardings_of(exported: jax.export.Exported) -> list[list[Any]]:
+    """Those of the inputs, then the outputs. Each is a NamedSharding, an older HloSharding, or None."""
+    sides = [
+        (exported._in_named_shardings, exported.in_shardings_hlo),
+        (exported._out_named_shardings, exported.out_shardings_hlo),
+    ]
+    return [[named or hlo for named, hlo in zip(*side, strict=True)] for side in sides]
+
+
+@contextlib.contextmanager
+def embedded_constants() -> Iterator[None]:
+    """Newer JAX would turn large closed-over constants into hidden arguments."""
+    with config.embedded_constants_max_bytes(2**62):
+        yield
+
+
+def inline_module(context: mlir.LoweringRuleContext, bytecode: bytes) -> Any:
+    """Copies a module into the one being lowered, and returns its entry function."""
+    outer = context.module_context
+    inner = ir.Module.parse(bytecode, outer.module.context)
+    name = mlir.merge_mlir_modules(outer.module, "foreign", inner, dst_symtab=outer.symbol_table)
+    return outer.symbol_table[name]
+
+
+def load_lapack() -> None:
+    """JAX does this as it lowers. A program that was lowered elsewhere would call a null pointer."""
+    linalg.initialize_lapack()
+
+
+def compile_stablehlo(
+    module: bytes, devices: Sequence[Device], arguments: int, free_outputs: Sequence[bool]
+) -> LoadedExecutable:
+    """The compiler chooses the sharding of the free outputs."""
     backend = devices[0].client
     options = jax.extend.backend.get_compile_options(
         num_replicas=1,
@@ -52,11 +137,38 @@ def compile_stablehlo(module: str, devices: Sequence[Device]) -> LoadedExecutabl
         device_assignment=np.array([[device.id for device in devices]]),
         backend=backend,
     )
-    return backend.compile_and_load(module, xla_client.DeviceList(tuple(devices)), options)
+    options.executable_build_options.allow_spmd_sharding_propagation_to_output = list(free_outputs)
+    options.parameter_is_tupled_arguments = (
+        backend.platform == "tpu" and arguments > _MOST_UNTUPLED_ARGUMENTS_ON_TPU
+    )
+    with mlir.make_ir_context():
+        return backend.compile_and_load(
+            ir.Module.parse(module), xla_client.DeviceList(tuple(devices)), options
+        )
 
 
-def execute(executable: LoadedExecutable, arguments: Sequence[jax.Array]) -> list[list[jax.Array]]:
-    """Each output's local buffers. This checks only byte sizes, and a wrong one can crash the process."""
-    results = executable.execute_sharded(arguments)
-    outputs: list[list[jax.Array]] = results.disassemble_into_single_device_arrays()
-    return outputs
+def load_executable(serialized: bytes, devices: Sequence[Device]) -> LoadedExecutable:
+    return devices[0].client.deserialize_executable(serialized, xla_client.DeviceList(tuple(devices)))
+
+
+# It checks only byte sizes, and a wrong one can crash the process.
+RAW_CALL = "execute([{}]).consume_with_handlers(packers)"
+
+
+def raw_call_names(
+    executable: LoadedExecutable, outputs: Sequence[jax.ShapeDtypeStruct]
+) -> dict[str, object]:
+    packers = [
+        pxla.global_aval_to_result_handler(_aval(spec.shape, spec.dtype, spec.sharding), spec.sharding, True)
+        for spec in outputs
+    ]
+    return {"execute": executable.execute_sharded, "packers": packers}
+
+
+def compiled_call(compiled: jax.stages.Compiled) -> Callable[..., Sequence[jax.Array]]:
+    """What `compiled(...)` calls, without the Python frame in front of it."""
+    return compiled._executable.create_cpp_call(compiled._params) or compiled
+
+
+def _aval(shape: tuple[int, ...], dtype: np.dtype[Any], sharding: Sharding) -> Any:
+    return core.update_aval_with_sharding(jax.core.ShapedArray(shape, dtype), sharding)

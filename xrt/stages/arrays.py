@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-Index = tuple[tuple[int, int], ...]  # The start and stop along each dimension.
+from xrt.runtime.shardings import Index
+
 Spec = tuple[str | None, ...]  # A PartitionSpec on the mesh of `Bench`.
 
 

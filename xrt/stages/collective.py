@@ -61,7 +61,7 @@ def run(params: Collective, bench: Bench) -> None:
         in_specs=sharding.spec,
         out_specs=PartitionSpec(),
     )
-    executable = bench.compile(Program.from_function(all_reduce, spec, out_sharding=group.sharding(())))
+    executable = bench.compile(Program.from_function(all_reduce, spec, out_shardings=group.sharding(())))
 
     def one_round() -> None:
         def verify(device: Device) -> None:

@@ -7,8 +7,9 @@ from functools import cached_property
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from xrt.runtime.shardings import Index, local_placement
 from xrt.runtime.unstable import Device
-from xrt.stages.arrays import Index, Layout, Spec
+from xrt.stages.arrays import Layout, Spec
 
 AXIS = "x"
 
@@ -35,12 +36,6 @@ class Group:
     def sharding(self, spec: Spec) -> NamedSharding:
         return NamedSharding(self.mesh, PartitionSpec(*spec))
 
-    def index_map(self, layout: Layout) -> dict[Device, Index]:
+    def index_map(self, layout: Layout) -> Mapping[Device, Index]:
         """The part of an array that JAX puts on each of this host's devices."""
-        held = self.sharding(layout.spec).addressable_devices_indices_map(layout.shape)
-        return {
-            device: tuple(
-                cut.indices(length)[:2] for cut, length in zip(cuts or (), layout.shape, strict=True)
-            )
-            for device, cuts in held.items()
-        }
+        return local_placement(layout.shape, self.sharding(layout.spec))

@@ -12,7 +12,9 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from xrt.runtime.client import ComputationClient, Data, Executable
+from xrt.runtime.client import ComputationClient
+from xrt.runtime.data import Data
+from xrt.runtime.executable import Executable
 from xrt.runtime.program import Program
 from xrt.runtime.unstable import Device
 from xrt.stages.arrays import LocalParts

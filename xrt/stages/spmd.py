@@ -9,7 +9,7 @@ import numpy as np
 from jax.sharding import PartitionSpec
 
 from xrt.config import values
-from xrt.runtime.client import Data
+from xrt.runtime.data import Data
 from xrt.runtime.program import Program
 from xrt.stages.arrays import GlobalArray, LocalParts
 from xrt.stages.checks import CHECKS
@@ -55,7 +55,7 @@ def run(params: Spmd, bench: Bench) -> None:
         )
     arguments = [_placed(bench, parts) for parts in given]
     specs = (jax.ShapeDtypeStruct(data.shape, data.dtype, sharding=data.sharding) for data in arguments)
-    program = Program.from_function(function, *specs, out_sharding=group.sharding(check.output))
+    program = Program.from_function(function, *specs, out_shardings=group.sharding(check.output))
     (output,) = client.execute_replicated(bench.compile(program), arguments)
 
     shards, expected = client.get_shards(output), bench.inputs[_EXPECTED]

@@ -1,0 +1,192 @@
+"""The half of a client that compiles programs and runs them."""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from time import perf_counter
+from typing import Any, overload
+
+import jax
+import numpy as np
+
+from xrt.runtime import executable as checks
+from xrt.runtime import serialization, stablehlo, unstable
+from xrt.runtime.data import ArrayType, Data, Length
+from xrt.runtime.dynamic import DynamicExecutable, DynamicProgram
+from xrt.runtime.errors import ArgumentError, HandleError, ProgramError
+from xrt.runtime.executable import Executable
+from xrt.runtime.launch import Call, make_launch
+from xrt.runtime.lowering import Signature
+from xrt.runtime.program import Program
+from xrt.runtime.transfers import Transfers
+from xrt.runtime.unstable import Device, LoadedExecutable
+
+CACHED_PROGRAMS = 128
+Placeholders = Sequence[Data | None] | None
+
+
+class Execution(Transfers):
+    def __init__(self) -> None:
+        super().__init__()
+        self._cache: dict[Program, Executable] = {}  # The least recently used comes first.
+
+    @overload
+    def compile(self, program: Program) -> Executable: ...
+
+    @overload
+    def compile(self, program: DynamicProgram) -> DynamicExecutable: ...
+
+    def compile(self, program: Program | DynamicProgram) -> Executable | DynamicExecutable:
+        if isinstance(program, DynamicProgram):
+            return DynamicExecutable(self, program, {})
+        if not isinstance(program, Program):
+            raise ArgumentError(f"program must be an xrt.Program, found {type(program).__name__}")
+        if executable := self._cache.pop(program, None):
+            self.metrics.add(cache_hits=1)
+        else:
+            executable = self._compile_anew(program)
+        self._cache[program] = executable
+        for oldest in list(self._cache)[:-CACHED_PROGRAMS]:
+            self._cache.pop(oldest, None)
+        return executable
+
+    def execute_replicated(
+        self, executable: Executable | DynamicExecutable, arguments: Sequence[Data], into: Placeholders = None
+    ) -> list[Data]:
+        """Launches on this host's devices and returns without waiting. Every host of the program calls it.
+
+        `into` has a placeholder to fill, or None, for each output.
+        """
+        if into is None and type(executable) is Executable and executable.client is self:
+            outputs = executable.launch(arguments)
+            if outputs is not None:
+                return outputs
+        self._check_executable(executable)
+        if isinstance(executable, Executable):
+            return self._execute_checked(executable, arguments, into)
+        if into is not None:
+            raise ArgumentError("into cannot be used with a DynamicProgram, whose outputs vary in shape")
+        return self._execute_dynamic(executable, arguments)
+
+    def execute(
+        self, executable: Executable | DynamicExecutable, arguments: Sequence[Data], into: Placeholders = None
+    ) -> list[Data]:
+        """Launches a program of one device. No other host takes part."""
+        self._check_executable(executable)
+        if len(executable.devices) > 1:
+            raise ArgumentError(
+                f"executable is for {len(executable.devices)} devices; use execute_replicated"
+            )
+        return self.execute_replicated(executable, arguments, into)
+
+    def serialize(self, executable: Executable) -> bytes:
+        self._check_executable(executable)
+        if not isinstance(executable, Executable):
+            raise ArgumentError("executable is of a DynamicProgram, which compiles as it goes")
+        code = self._serialize(executable.loaded)
+        contents = executable.signature, executable.output_types, executable.needs_lapack, code
+        return serialization.dump(self.name, executable.devices[0], contents)
+
+    def deserialize(self, serialized: bytes) -> Executable:
+        """Loads without compiling. The bytes are code, so they must come from someone you trust."""
+        signature, outputs, needs_lapack, code = serialization.load(self.name, serialized)
+        _prepare("serialized", signature.devices, needs_lapack)
+        try:
+            loaded = self._deserialize(code, signature.devices)
+        except jax.errors.JaxRuntimeError as error:
+            raise ProgramError(f"serialized cannot be loaded here: {error}") from error
+        return self._executable(loaded, signature, outputs, needs_lapack)
+
+    @abstractmethod
+    def _compile(self, program: Program) -> Any:
+        """Returns the client's own form of an executable, which the methods below take as `loaded`."""
+
+    @abstractmethod
+    def _raw(self, loaded: Any) -> LoadedExecutable: ...
+
+    @abstractmethod
+    def _caller(self, loaded: Any, outputs: Sequence[ArrayType]) -> Call: ...
+
+    @abstractmethod
+    def _serialize(self, loaded: Any) -> object: ...
+
+    @abstractmethod
+    def _deserialize(self, code: Any, devices: Sequence[Device]) -> Any: ...
+
+    def _compile_anew(self, program: Program) -> Executable:
+        began, needs_lapack = perf_counter(), stablehlo.needs_lapack(program.stablehlo)
+        _prepare("program", program.signature.devices, needs_lapack)
+        try:
+            loaded = self._compile(program)
+        except (jax.errors.JaxRuntimeError, ValueError) as error:
+            raise ProgramError(f"the compiler refused program: {error}") from error
+        outputs = checks.output_types(program, self._raw(loaded))
+        executable = self._executable(loaded, program.signature, outputs, needs_lapack)
+        self.metrics.add(compiles=1, compile_seconds=perf_counter() - began)
+        return executable
+
+    def _executable(
+        self, loaded: Any, signature: Signature, outputs: tuple[ArrayType, ...], needs_lapack: bool
+    ) -> Executable:
+        launch = make_launch(self._caller(loaded, outputs), signature, outputs, self.metrics)
+        return Executable(self, signature, outputs, needs_lapack, loaded, self._raw(loaded), launch)
+
+    def _check_executable(self, executable: object) -> None:
+        if not isinstance(executable, Executable | DynamicExecutable):
+            raise ArgumentError(
+                f"executable must come from client.compile, found {type(executable).__name__}"
+            )
+        if executable.client is not self:
+            raise HandleError(
+                f"executable belongs to the {executable.client.name} client, not this {self.name} one"
+            )
+
+    def _execute_checked(
+        self, executable: Executable, arguments: Sequence[Data], into: Placeholders
+    ) -> list[Data]:
+        signature = executable.signature
+        checks.check_handles(signature.names, arguments, self.metrics.ticket)
+        for name, data, expected in zip(signature.names, arguments, signature.inputs, strict=True):
+            checks.check_type(name, data.type, expected)
+        if into is not None:
+            checks.check_placeholders(into, executable.output_types, self)
+        outputs = executable.launch(list(map(self._retyped, arguments, signature.inputs)))
+        assert outputs is not None
+        for at in signature.donated:
+            arguments[at].donate()
+        for at, placeholder in enumerate(into or ()):
+            if placeholder is not None:
+                placeholder.storage = self._retyped(outputs[at], placeholder.type).storage
+                placeholder.ticket = self.metrics.ticket
+                outputs[at] = placeholder
+        return outputs
+
+    def _execute_dynamic(self, dynamic: DynamicExecutable, arguments: Sequence[Data]) -> list[Data]:
+        program = dynamic.program
+        checks.check_handles(program.names, arguments, self.metrics.ticket)
+        length, bucket = program.length_of(arguments)
+        if bucket not in dynamic.buckets:
+            dynamic.buckets[bucket] = self.compile(program.at_bucket(bucket))
+        executable = dynamic.buckets[bucket]
+        whole = [
+            self._retyped(data, data.type._replace(length=None)) if at in program.bounded else data
+            for at, data in enumerate(arguments)
+        ]
+        carried = self.transfer_to_device(np.int32(length), executable.signature.inputs[-1].sharding)
+        outputs = self.execute_replicated(executable, [*whole, carried])
+        for output, axis in zip(outputs, program.output_axes, strict=True):
+            if axis is not None:
+                output.type = output.type._replace(length=Length(axis, length))
+        return outputs
+
+    def _retyped(self, data: Data, wanted: ArrayType) -> Data:
+        """The same buffers, under another way of writing their type."""
+        if data.type == wanted:
+            return data
+        return self._aliased(dict.fromkeys(data.sharding.addressable_devices, data), wanted)
+
+
+def _prepare(name: str, devices: Sequence[Device], needs_lapack: bool) -> None:
+    if not set(devices) & set(devices[0].client.local_devices()):
+        raise ArgumentError(f"{name} runs on other hosts' devices only, so this host has no part in it")
+    if needs_lapack:
+        unstable.load_lapack()

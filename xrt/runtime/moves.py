@@ -1,0 +1,156 @@
+"""Plans how an array gets from one sharding to another, and makes the programs that move it."""
+
+import functools
+import itertools
+import math
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from operator import attrgetter
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
+
+from xrt.runtime import shardings
+from xrt.runtime.data import ArrayType
+from xrt.runtime.program import Program
+from xrt.runtime.shardings import Index, Shape
+from xrt.runtime.unstable import Device
+
+_AXIS = "carriers"
+
+
+@functools.lru_cache(maxsize=256)
+def local_sources(shape: Shape, have: Sharding, want: Sharding) -> dict[Device, Device] | None:
+    """For each target device, one on its host that holds its whole shard. None if any has none.
+
+    Every host looks at all devices, so that all come to the same answer.
+    """
+    held = shardings.placement(shape, have)
+    holders = {(device.process_index, index): device for device, index in held.items()}
+    sources = {
+        device: device if held.get(device) == index else holders.get((device.process_index, index))
+        for device, index in shardings.placement(shape, want).items()
+    }
+    return None if None in sources.values() else sources
+
+
+@functools.lru_cache(maxsize=64)
+def relayout(have: ArrayType, want: ArrayType) -> Program:
+    """For one order of devices, where the compiler can choose the collectives."""
+    with jax.set_mesh(None):
+        spec = have._replace(sharding=_automatic(have.sharding)).spec
+        return Program.from_function(lambda array: array, spec, out_shardings=_automatic(want.sharding))
+
+
+def _automatic(sharding: Sharding) -> Sharding:
+    """JAX cannot mix two meshes of explicit axes in one program."""
+    assert isinstance(sharding, NamedSharding)
+    return NamedSharding(Mesh(sharding.mesh.devices, sharding.mesh.axis_names), sharding.spec)
+
+
+@dataclass(frozen=True)
+class Exchange:
+    """Moves an array between any two sets of devices, by `ppermute` among the carriers.
+
+    Each carrier passes a source shard and gets a target shard. Where it has none, that one is blank.
+    """
+
+    blanks: Program
+    program: Program
+
+
+def carriers(have: Sharding, want: Sharding) -> tuple[Device, ...]:
+    """The TPU compiler fails or aborts on many subsets of a pod, so no new subset of hosts is made up."""
+    for sharding in (want, have):
+        if have.device_set | want.device_set == sharding.device_set:
+            return shardings.device_order(sharding)
+    devices: list[Device] = sorted(have.device_set | want.device_set, key=attrgetter("id"))
+    on_one_host = len({device.process_index for device in devices}) == 1
+    return tuple(devices if on_one_host else devices[0].client.devices())
+
+
+@functools.lru_cache(maxsize=64)
+def exchange(have: ArrayType, want: ArrayType, among: tuple[Device, ...]) -> Exchange:
+    mesh, source, target = Mesh(np.array(among), (_AXIS,)), have.shard_shape, want.shard_shape
+    block = tuple(map(math.gcd, source, target))
+    rounds = _rounds(_blocks(have, block), _blocks(want, block), among)
+
+    def move(shard: jax.Array) -> jax.Array:
+        rank, result = lax.axis_index(_AXIS), jnp.zeros(target, have.dtype)
+        for pairs, reads, writes, receives in rounds:
+            sent = lax.dynamic_slice(shard, tuple(jnp.asarray(reads)[rank]), block)
+            at = tuple(jnp.asarray(writes)[rank])
+            kept = lax.dynamic_slice(result, at, block)
+            arrived = lax.select(jnp.asarray(receives)[rank], lax.ppermute(sent, _AXIS, pairs), kept)
+            result = lax.dynamic_update_slice(result, arrived, at)
+        return result
+
+    # The shards lie end to end. Scalars cannot, so they pass as if they were replicas.
+    spec = PartitionSpec(_AXIS) if source else PartitionSpec()
+    sharding = NamedSharding(mesh, spec)
+    stacked = jax.ShapeDtypeStruct((len(among) * source[0], *source[1:]) if source else (), have.dtype)
+    with jax.set_mesh(None):
+        mapped = jax.shard_map(move, mesh=mesh, in_specs=spec, out_specs=spec, check_vma=False)
+        return Exchange(
+            Program.from_function(lambda: jnp.zeros(stacked.shape, stacked.dtype), out_shardings=sharding),
+            Program.from_function(mapped, stacked.update(sharding=sharding), out_shardings=sharding),
+        )
+
+
+_Place = tuple[Device, tuple[int, ...]]  # A device, and an offset in its shard.
+
+
+def _blocks(array: ArrayType, block: Shape) -> dict[tuple[int, ...], list[_Place]]:
+    """Every place that has each block, by the block's global offset."""
+
+    def corners(index: Index) -> Any:
+        return itertools.product(*(range(*span, step) for span, step in zip(index, block, strict=True)))
+
+    places = defaultdict(list)
+    for device, index in shardings.placement(array.shape, array.sharding).items():
+        for corner in corners(index):
+            offset = tuple(at - start for at, (start, _) in zip(corner, index, strict=True))
+            places[corner].append((device, offset))
+    return places
+
+
+def _rounds(
+    held: dict[tuple[int, ...], list[_Place]],
+    wanted: dict[tuple[int, ...], list[_Place]],
+    among: Sequence[Device],
+) -> list[tuple[list[tuple[int, int]], np.ndarray, np.ndarray, np.ndarray]]:
+    """In a round, a device sends at most one block and receives at most one.
+
+    A round is its pairs of ranks, then for each rank: where it reads, where it writes, and whether it does.
+    """
+    ranks = {device: rank for rank, device in enumerate(among)}
+    rounds: list[Any] = []
+    sent: Counter[Device] = Counter()
+    sending, receiving = dict.fromkeys(among, 0), dict.fromkeys(among, 0)  # A bit for each busy round.
+    for corner, places in wanted.items():
+        for receiver, write in places:
+            sender, read = min(
+                held[corner],
+                key=lambda at: (
+                    at[0] != receiver,
+                    at[0].process_index != receiver.process_index,
+                    sent[at[0]],
+                ),
+            )
+            busy = sending[sender] | receiving[receiver]
+            turn = (~busy & (busy + 1)).bit_length() - 1
+            if turn == len(rounds):
+                offsets = np.zeros((len(among), len(corner)), np.int32)
+                rounds.append(([], offsets, offsets.copy(), np.zeros(len(among), bool)))
+            pairs, reads, writes, receives = rounds[turn]
+            pairs.append((ranks[sender], ranks[receiver]))
+            reads[ranks[sender]], writes[ranks[receiver]], receives[ranks[receiver]] = read, write, True
+            sent[sender] += 1
+            sending[sender] |= 1 << turn
+            receiving[receiver] |= 1 << turn
+    return rounds

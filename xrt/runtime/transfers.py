@@ -1,0 +1,273 @@
+"""The half of a client that makes handles, and moves data between the host and its devices."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping, Sequence
+from time import perf_counter
+from typing import Any, ClassVar, Literal, get_args
+
+import jax
+import numpy as np
+from jax.sharding import Sharding
+
+from xrt.runtime import memory, shardings, unstable
+from xrt.runtime.data import ArrayType, Data, array_type, check_live, device_dtype, written
+from xrt.runtime.dynamic import Bounded
+from xrt.runtime.errors import ArgumentError, HandleError
+from xrt.runtime.metrics import Metrics
+from xrt.runtime.shardings import Shape
+from xrt.runtime.unstable import Device
+from xrt.wording import numbered, unknown
+
+Semantics = Literal["copy", "alias", "donate"]
+
+
+class Transfers(ABC):
+    name: ClassVar[str]
+
+    def __init__(self) -> None:
+        self.metrics = Metrics(self.name)
+
+    def transfer_to_device(
+        self, array: Any, target: Device | Sharding | Bounded, semantics: Semantics = "copy"
+    ) -> Data:
+        """Puts this host's parts of a whole array on its devices, and returns when they are there."""
+        check_semantics(semantics)
+        whole = given = _as_array("array", array)
+        if isinstance(target, Bounded):
+            wanted = target.type_for("array", whole.shape, whole.dtype)
+            if wanted.shape != whole.shape:
+                whole = np.zeros(wanted.shape, wanted.dtype)
+                whole[tuple(map(slice, given.shape))] = given
+        else:
+            wanted = array_type("array", whole.shape, whole.dtype, shardings.as_sharding("target", target))
+        held = shardings.local_placement(wanted.shape, wanted.sharding)
+        shards = {device: whole[shardings.slices(index)] for device, index in held.items()}
+        return self._counted_upload(shards, wanted, semantics, [given])
+
+    def transfer_shards_to_device(
+        self, shards: Mapping[Device, Any], shape: Shape, sharding: Sharding, semantics: Semantics = "copy"
+    ) -> Data:
+        """Builds a global array from one shard for each of this host's devices."""
+        check_semantics(semantics)
+        if not isinstance(shards, Mapping):
+            raise ArgumentError(f"shards must map each device to its array, found {type(shards).__name__}")
+        arrays = {device: _as_array(f"the shard for {device}", shard) for device, shard in shards.items()}
+        wanted = _type_of_whole(arrays, shape, sharding)
+        ordered = {
+            device: arrays[device] for device in shardings.local_placement(wanted.shape, wanted.sharding)
+        }
+        return self._counted_upload(ordered, wanted, semantics, arrays.values())
+
+    def transfer_from_device(self, data: Data) -> np.ndarray:
+        """Copies the whole array into new host memory. It is never a view or a cached fetch."""
+        check_live("data", data, self.metrics.ticket)
+        held = shardings.local_placement(data.type.shape, data.sharding)
+        parts = {index: device for device, index in reversed(list(held.items()))}
+        if len(parts) < len(set(shardings.placement(data.type.shape, data.sharding).values())):
+            raise ArgumentError(
+                f"data has {shardings.describe(data.sharding)}, so part of it is on other hosts only; "
+                "fetch get_shards(data), or have every host reshard it"
+            )
+        began = perf_counter()
+        array = self._download(data, parts)
+        seconds = perf_counter() - began
+        self.metrics.add(bytes_out=array.nbytes, transfers_out=len(parts), transfer_out_seconds=seconds)
+        return array[tuple(map(slice, data.shape))] if data.type.length else array
+
+    def get_shards(self, data: Data) -> dict[Device, Data]:
+        """This host's shards, which share the array's memory. They include any padding."""
+        check_live("data", data, self.metrics.ticket)
+        shards = {}
+        for device, buffer in self._buffers(data).items():
+            shards[device] = self._joined([buffer], data.type.shard_on(device))
+            shards[device].share(device, data)
+        return shards
+
+    def wrap_shards(
+        self, shards: Mapping[Device, Data] | Sequence[Data], shape: Shape, sharding: Sharding
+    ) -> Data:
+        """A global array that shares the memory of one handle on each of this host's devices."""
+        if not isinstance(shards, Mapping | list | tuple):
+            raise ArgumentError(
+                f"shards must be a list or a mapping of handles, found {type(shards).__name__}"
+            )
+        sharding = shardings.as_sharding("sharding", sharding)
+        found: dict[Device, Data] = {}
+        for key, shard in shards.items() if isinstance(shards, Mapping) else enumerate(shards):
+            check_live(f"shards[{key}]", shard, self.metrics.ticket)
+            device, *others = shard.sharding.device_set
+            if others or device in found or (isinstance(shards, Mapping) and device != key):
+                raise ArgumentError(f"shards[{key}] must be alone on its own device, found {shard!r}")
+            if shard.type.length or shard.sharding.memory_kind != sharding.memory_kind:
+                raise ArgumentError(f"shards[{key}] must be unpadded and in {sharding.memory_kind} memory")
+            found[device] = shard
+        return self._aliased(found, _type_of_whole(found, shape, sharding))
+
+    def placeholder(self, shape: Shape, dtype: Any, sharding: Device | Sharding) -> Data:
+        """A handle with no memory, for an execution to fill. For other hosts' devices, it is their array."""
+        wanted = array_type("the placeholder", shape, dtype, shardings.as_sharding("sharding", sharding))
+        if not wanted.sharding.addressable_devices:
+            return self._joined([], wanted)
+        data = Data.over(self, wanted, None)  # Until it is filled, its storage only says whose it is.
+        data.ended = "unfilled"
+        return data
+
+    def delete(self, data: Data) -> None:
+        """Ends the handle. Handles that share its memory keep it. Deleting twice does nothing."""
+        if not isinstance(data, Data) or data.ticket is not None:
+            check_live("data", data, self.metrics.ticket)
+        if data.state != "donated":
+            data.end("deleted")
+
+    def wait(self, data: Data | Iterable[Data] | None = None) -> None:
+        """Blocks until this host's shards hold their values. With no argument, those of every array."""
+        metrics = self.metrics
+        began = perf_counter()
+        if type(data) is Data and data.ticket is metrics.ticket:
+            self._whole(data.storage).block_until_ready()
+        elif data is None:
+            unstable.block_until_ready(memory.live_buffers())
+        else:
+            unstable.block_until_ready([self._whole(handle.storage) for handle in self._all_live(data)])
+        seconds = perf_counter() - began
+        metrics.wait_seconds += seconds
+
+    def memory_info(self, device: Device) -> memory.MemoryInfo:
+        if not isinstance(device, jax.Device) or device not in device.client.local_devices():
+            raise ArgumentError(f"device must be one of this host's, found {device!r}")
+        return memory.memory_info(device)
+
+    @abstractmethod
+    def _upload(self, shards: Mapping[Device, np.ndarray], wanted: ArrayType, *, copy: bool) -> Any:
+        """Starts the transfers, and returns the handle's storage."""
+
+    @abstractmethod
+    def _split(self, storage: Any) -> Sequence[jax.Array]:
+        """This host's buffers, in the sharding's order."""
+
+    @abstractmethod
+    def _join(self, buffers: Sequence[jax.Array], wanted: ArrayType) -> Any:
+        """Storage over buffers that are in the sharding's order."""
+
+    @abstractmethod
+    def _whole(self, storage: Any) -> jax.Array:
+        """One object that stands for all the buffers."""
+
+    def _all_live(self, data: Data | Iterable[Data]) -> list[Data]:
+        ticket = self.metrics.ticket
+        if isinstance(data, Data) or not isinstance(data, Iterable):
+            check_live("data", data, ticket)
+            return [data]
+        handles = list(data)
+        for at, handle in enumerate(handles):
+            if type(handle) is not Data or handle.ticket is not ticket:
+                check_live(f"data[{at}]", handle, ticket)
+        return handles
+
+    def _buffers(self, data: Data) -> dict[Device, jax.Array]:
+        devices = shardings.local_placement(data.type.shape, data.sharding)
+        return dict(zip(devices, self._split(data.storage), strict=True))
+
+    def _joined(self, buffers: Sequence[jax.Array], wanted: ArrayType) -> Data:
+        return Data.over(self._join(buffers, wanted), wanted, self.metrics.ticket)
+
+    def _aliased(self, sources: Mapping[Device, Data], wanted: ArrayType) -> Data:
+        """A handle over the buffer that each source has on its device."""
+        buffers = {source: self._buffers(source) for source in set(sources.values())}
+        devices = shardings.local_placement(wanted.shape, wanted.sharding)
+        data = self._joined([buffers[sources[device]][device] for device in devices], wanted)
+        for device in devices:
+            data.share(device, sources[device])
+        return data
+
+    def _counted_upload(
+        self,
+        shards: Mapping[Device, np.ndarray],
+        wanted: ArrayType,
+        semantics: str,
+        given: Iterable[np.ndarray],
+    ) -> Data:
+        if not shards:
+            return self._joined([], wanted)
+        began = perf_counter()
+        data = Data.over(self._upload(shards, wanted, copy=semantics == "copy"), wanted, self.metrics.ticket)
+        self._whole(data.storage).block_until_ready()
+        seconds = perf_counter() - began
+        moved = list(shards.values())
+        if semantics != "copy" and _is_on_cpu(wanted):
+            pairs = zip(moved, self._split(data.storage), strict=True)
+            moved = [shard for shard, buffer in pairs if buffer.unsafe_buffer_pointer() != shard.ctypes.data]
+        for array in given if semantics == "donate" else ():
+            array.flags.writeable = False
+        size = sum(shard.nbytes for shard in moved)
+        self.metrics.add(bytes_in=size, transfers_in=len(moved), transfer_in_seconds=seconds)
+        return data
+
+    def _download(self, data: Data, parts: Mapping[shardings.Index, Device]) -> np.ndarray:
+        buffers = self._buffers(data)
+        # An array caches its first fetch, so each goes through a new array over the same buffer.
+        fresh = {index: assembled([buffers[at]], data.type.shard_on(at)) for index, at in parts.items()}
+        if len(fresh) == 1:
+            (buffer,) = fresh.values()
+            fetched = np.asarray(buffer)
+            # On CPU that is only a view of the device's memory.
+            return fetched.copy() if _is_on_cpu(data.type) else fetched
+        for buffer in fresh.values():
+            buffer.copy_to_host_async()
+        whole = np.empty(data.type.shape, data.dtype)
+        for index, buffer in fresh.items():
+            whole[shardings.slices(index)] = np.asarray(buffer)
+        return whole
+
+
+def put_each(shards: Mapping[Device, np.ndarray], wanted: ArrayType, *, copy: bool) -> list[jax.Array]:
+    return [
+        unstable.put({device: shard}, shard.shape, wanted.shard_on(device).sharding, copy=copy)
+        for device, shard in shards.items()
+    ]
+
+
+def assembled(buffers: Sequence[jax.Array], wanted: ArrayType) -> jax.Array:
+    return jax.make_array_from_single_device_arrays(
+        wanted.shape, wanted.sharding, buffers, dtype=wanted.dtype
+    )
+
+
+def check_semantics(semantics: object) -> None:
+    if semantics not in get_args(Semantics):
+        raise ArgumentError(unknown("semantics", semantics, get_args(Semantics)))
+
+
+def _is_on_cpu(array: ArrayType) -> bool:
+    device: Device = next(iter(array.sharding.addressable_devices))
+    return bool(device.platform == "cpu")
+
+
+def _as_array(name: str, array: object) -> np.ndarray:
+    if isinstance(array, Data):
+        raise HandleError(f"{name} is already on devices; use reshard")
+    if isinstance(array, np.ma.MaskedArray):
+        raise ArgumentError(f"{name} has a mask, which a device would ignore; fill it first")
+    try:
+        converted = np.asarray(array)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise ArgumentError(f"{name} is not an array: {error}") from None
+    device_dtype(name, converted.dtype)
+    return converted
+
+
+def _type_of_whole(shards: Mapping[Device, np.ndarray | Data], shape: Shape, sharding: Sharding) -> ArrayType:
+    if not shards:
+        raise ArgumentError("shards is empty; for an array with no shard on this host, use placeholder")
+    sharding = shardings.as_sharding("sharding", sharding)
+    wanted = array_type("the array", shape, next(iter(shards.values())).dtype, sharding)
+    if set(shards) != sharding.addressable_devices:
+        expected = numbered(
+            "device", [device.id for device in shardings.local_placement(wanted.shape, sharding)]
+        )
+        raise ArgumentError(f"expected shards for this host's {expected}, found them for {list(shards)}")
+    for device, shard in shards.items():
+        if (shard.shape, shard.dtype) != (wanted.shard_shape, wanted.dtype):
+            found, each = written(shard.shape, shard.dtype), written(wanted.shard_shape, wanted.dtype)
+            raise ArgumentError(f"the shard for {device} is {found}, expected {each}")
+    return wanted
