@@ -1,4 +1,4 @@
-# A quick pass over every stage kind: does this pod work at all?
+# A quick pass over transfers, a collective and the checks: does this pod work at all?
 pipeline: bench
 stages:
   host_device: {size: [1MiB, 16MiB], strategy: simple, runs: 5, warmup: 1}

@@ -9,4 +9,4 @@ for name in ("RAY_ADDRESS", "RAY_JOB_CONFIG_JSON_ENV_VAR", "XLA_USE_IFRT", "FORC
 jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", 4)
 
-pytest.register_assert_rewrite("contract", "support")
+pytest.register_assert_rewrite("benches", "contract", "support")

@@ -113,6 +113,8 @@ class Quiet:
     def say(self, message):
         pass
 
+    stage_started = say
+
     def case_started(self, case, done, planned):
         pass
 

@@ -1,57 +1,16 @@
-import functools
 import threading
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from benches import Corrupting, counters, failed_devices, group, measure
 
-from xrt.config.load import load_config
-from xrt.orchestrator.inputs import cut
-from xrt.orchestrator.plan import resolve_stage
+import xrt
 from xrt.runtime.pjrt import PjrtClient
 from xrt.stages import collective
-from xrt.stages.case import KINDS
 from xrt.stages.checks import CHECKS
-from xrt.stages.compare import Expected, exact_difference
-from xrt.stages.group import Group
+from xrt.stages.compare import Expected, Verdict, compare
 from xrt.stages.loop import Bench
-
-CONFIG = load_config("smoke")
-
-
-def group(order=(2, 0, 3, 1), barrier=lambda: None):
-    return Group({jax.devices()[index]: ordinal for ordinal, index in enumerate(order)}, barrier)
-
-
-def measure(stage, client=None, on=None, **params):
-    on = on or group()
-    (case,) = resolve_stage(CONFIG, stage, params).cases(hosts=1)
-    kind, typed = KINDS[case.kind], case.typed_params()
-    arrays = kind.inputs(typed, on.size, 0) if kind.inputs else {}
-    inputs = {name: cut(array, set(on.index_map(array.layout).values())) for name, array in arrays.items()}
-    return Bench(client or PjrtClient(), on, 0, inputs).measure(functools.partial(kind.run, typed))
-
-
-def failed_devices(measured):
-    assert len(measured.checks) == 4
-    return [row["device"] for row in measured.checks if not row["passed"]]
-
-
-class Corrupting(PjrtClient):
-    """Spoils the last element of one fetch from the device whose ordinal is 1."""
-
-    def __init__(self, fetch=0):
-        super().__init__()
-        self.countdown = fetch
-
-    def _download(self, data, parts):
-        array = super()._download(data, parts)
-        if data.sharding.device_set == {jax.devices()[0]}:
-            if self.countdown == 0:
-                array.reshape(-1)[-1] = 1 if array.reshape(-1)[-1] == 0 else 0
-            self.countdown -= 1
-        return array
 
 
 def test_a_sample_for_each_device_direction_and_run():
@@ -61,8 +20,9 @@ def test_a_sample_for_each_device_direction_and_run():
     ]
     assert {row["bytes"] for row in measured.timings} == {4096}
     assert failed_devices(measured) == []
-    counters = {row["name"]: row["value"] for row in measured.metrics}
-    assert counters["bytes_in"] == counters["bytes_out"] == 4096 * 4 * 5
+    counted = counters(measured)
+    assert counted["bytes_in"] == counted["bytes_out"] == 4096 * 4 * 5
+    assert (counted["timed_transfers_in"], counted["copies"], counted["live_handles"]) == (4 * 3, 0, 0)
 
 
 def test_no_timed_transfer_is_an_alias_or_a_cached_fetch():
@@ -160,10 +120,10 @@ def test_differences_past_the_first_chunk_and_nan():
     expected = np.zeros(3_000_000, np.float32)
     found = expected.copy()
     found[[2_000_000, -1]] = 5, np.nan
-    difference = exact_difference(found, Expected(expected))
+    difference = compare(found, Expected(expected))
     assert difference.detail == "2 of 3000000 elements differ; at [2000000] expected 0.0, found 5.0"
     assert difference.max_error == np.inf
-    assert "found float32[1]" in exact_difference(found[:1], Expected(expected)).detail
+    assert "found float32[1]" in compare(found[:1], Expected(expected)).detail
 
 
 def test_barriers_fence_the_case_the_compile_and_each_sample():
@@ -191,3 +151,43 @@ def test_devices_are_timed_at_once_and_apart():
     all_inside = threading.Barrier(4, timeout=60)
     bench.measure(lambda bench: bench.time_each("wait", lambda device: all_inside.wait(), size_bytes=1))
     assert len({row["start"] + row["seconds"] for row in bench._timings}) == 4
+
+
+@pytest.mark.parametrize("client", ["pjrt", "ifrt"])
+@pytest.mark.parametrize(("op", "devices"), [("execute", 1), ("replicated", 4)])
+def test_call_overhead(client, op, devices):
+    measured = measure("runtime", xrt.get_client(client), op=op, arrays=3, calls=7, runs=2, warmup=1)
+    assert [row["passed"] for row in measured.checks] == [True] * devices
+    assert [(row["op"], row["repeats"], row["group_size"], row["work"]) for row in measured.timings] == [
+        (op, 7, devices, 1)
+    ] * (2 * devices)
+    assert [counters(measured)[name] for name in ("executions", "timed_executions", "timed_copies")] == [
+        21,
+        14,
+        0,
+    ]
+
+
+def test_a_call_that_is_skipped_fails_the_case():
+    class Lazy(PjrtClient):
+        calls = 0
+
+        def execute_replicated(self, executable, arguments):
+            self.calls += 1
+            return arguments if self.calls == 5 else super().execute_replicated(executable, arguments)
+
+    assert failed_devices(measure("runtime", Lazy(), op="replicated", calls=3, runs=2)) == [0, 1, 2, 3]
+
+
+def test_a_tolerance_passes_small_errors_and_nothing_that_is_not_finite():
+    expected = Expected(np.array([1, 2], np.float32))
+    assert compare(np.array([1, 2.25], np.float32), expected, 0.25) == Verdict(True, 0.25)
+    assert "differ by more than 0.2; at [1]" in compare(np.array([1, 2.25], np.float32), expected, 0.2).detail
+    assert not compare(np.array([1, np.nan], np.float32), expected, 1e9).passed
+    assert not compare(expected.values, expected, np.nan).passed
+
+
+@pytest.mark.parametrize("stage", ["host_device", "collective", "spmd"])
+def test_the_transfer_stages_run_on_ifrt(stage):
+    params = {"check": "all_to_all"} if stage == "spmd" else {"size": "8KiB", "runs": 2}
+    assert failed_devices(measure(stage, xrt.get_client("ifrt"), **params)) == []

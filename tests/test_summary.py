@@ -9,6 +9,9 @@ from xrt.results.tables import make_table
 
 STAGE = "[bold]copy[/x] :smile:"
 
+# Three devices, of which the last fails one of its two checks.
+CHECKS = [{"device": device, "passed": True} for device in range(3)] + [{"device": 2, "passed": False}]
+
 
 @pytest.fixture
 def run(tmp_path):
@@ -24,7 +27,7 @@ def run(tmp_path):
     ]
     tables = {
         "timings": make_table("timings", samples, **case, op="h2d", clock="host", bytes=2_000_000),
-        "checks": make_table("checks", [{"passed": True}, {"passed": True}, {"passed": False}], **case),
+        "checks": make_table("checks", CHECKS, **case),
         "findings": make_table("findings", [{"kind": "wrong_result", "message": "host [1] is wrong"}]),
     }
     store.commit({**case, "status": "failed"}, tables)

@@ -12,6 +12,8 @@ _TIMING_SUMMARY = pa.schema(
         "samples": pa.int64(),
         "median_seconds": pa.float64(),
         "gb_per_second": pa.float64(),
+        "work_unit": pa.string(),
+        "work_per_second": pa.float64(),
         "slowest_host": pa.int32(),
         "slowest_device": pa.int32(),
         "slowest_median_seconds": pa.float64(),
@@ -20,8 +22,9 @@ _TIMING_SUMMARY = pa.schema(
 
 
 def summarize_timings(timings: pa.Table) -> pa.Table:
-    """The median over all devices' samples, its rate in decimal GB, and the device with the worst median."""
-    gathered = [("seconds", "list"), ("device", "list"), ("host", "list"), ("bytes", "max")]
+    """The median over all devices' samples, its rates, and the device with the worst median."""
+    gathered = [(column, "list") for column in ("seconds", "device", "host")]
+    gathered += [(column, "max") for column in ("bytes", "work", "work_unit")]
     groups = timings.group_by(_CASE_OP, use_threads=False).aggregate(gathered)
     rows = groups.select(_CASE_OP).to_pylist()
     for position, row in enumerate(rows):
@@ -32,12 +35,17 @@ def summarize_timings(timings: pa.Table) -> pa.Table:
         _, starts = np.unique(devices[by_device], return_index=True)
         medians = [np.median(samples) for samples in np.split(seconds[by_device], starts[1:])]
         slowest = by_device[starts[np.argmax(medians)]]
-        size, median = groups["bytes_max"][position].as_py(), float(np.median(seconds))
+        size, work, unit = (
+            groups[f"{name}_max"][position].as_py() for name in ("bytes", "work", "work_unit")
+        )
+        median = float(np.median(seconds))
         row.update(
             bytes=size,
             samples=seconds.size,
             median_seconds=median,
-            gb_per_second=size / median / 1e9,
+            gb_per_second=None if size is None else size / median / 1e9,
+            work_unit=unit,
+            work_per_second=None if work is None else work / median,
             slowest_host=hosts[slowest],
             slowest_device=devices[slowest],
             slowest_median_seconds=max(medians),
@@ -46,9 +54,15 @@ def summarize_timings(timings: pa.Table) -> pa.Table:
 
 
 def summarize_checks(checks: pa.Table) -> pa.Table:
-    """On how many devices each case was checked, and on how many it passed."""
-    counted = checks.append_column("right", pc.cast(checks["passed"], pa.int64()))
-    groups = counted.group_by(["stage", "case_id"], use_threads=False).aggregate(
-        [("right", "sum"), ("right", "count")]
-    )
+    """On how many devices each case was checked, and on how many it passed every check."""
+    case = ["stage", "case_id"]
+    devices = checks.group_by([*case, "device"], use_threads=False).aggregate([("passed", "all")])
+    counted = devices.append_column("right", pc.cast(devices["passed_all"], pa.int64()))
+    groups = counted.group_by(case, use_threads=False).aggregate([("right", "sum"), ("right", "count")])
     return groups.rename_columns({"right_sum": "passed", "right_count": "checked"})
+
+
+def remarks(checks: pa.Table) -> pa.Table:
+    """What passing checks had to say, such as a model's completion, each once."""
+    remarked = checks.filter(pc.field("passed") & pc.field("detail").is_valid())
+    return remarked.group_by(["stage", "case_id", "check", "detail"], use_threads=False).aggregate([])

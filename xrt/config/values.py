@@ -17,6 +17,7 @@ _BYTES_PER_UNIT = {"": 1, "b": 1} | {
     for suffix, base in (("", 1024), ("i", 1024), ("ib", 1024), ("b", 1000))
 }
 _ON, _OFF = ("1", "true", "yes", "on"), ("0", "false", "no", "off")
+_SHORT_DTYPES = {"f32": "float32", "bf16": "bfloat16", "f16": "float16"}
 _SIZE = re.compile(r"([-+]?(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d{1,2})?)\s*([a-z]*)", re.ASCII)
 
 
@@ -70,6 +71,17 @@ def choice(
         return spellings[spelling]
 
     return parser
+
+
+def dtype(names: Iterable[str]) -> Callable[[object], str]:
+    known = list(names)
+    return choice("dtype", known, {short: name for short, name in _SHORT_DTYPES.items() if name in known})
+
+
+def optional_text(value: object) -> str | None:
+    if value is not None and not (isinstance(value, str) and value):
+        raise ValueError(f"expected text, found {value!r}; it may need quotes")
+    return value
 
 
 def switch(value: object) -> bool:

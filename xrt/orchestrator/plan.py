@@ -58,6 +58,9 @@ def resolve_stage(config: Config, name: str, overrides: Mapping[str, Any] | None
     }
     stage = Stage(name, kind.name, axes, config.seed)
     _check_count(key, stage.case_count)
+    if kind.check:
+        for case in stage.cases(hosts=1):
+            values.parse(key, kind.check, case.typed_params())
     return stage
 
 

@@ -1,13 +1,15 @@
 """What the orchestrator tells whoever is watching."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
 
 class Progress(Protocol):
     def say(self, message: str) -> None: ...
 
-    def case_started(self, case: Mapping[str, Any], done: int, planned: int) -> None:
-        """`case` is a row of `cases`."""
+    def stage_started(self, cases: Sequence[Mapping[str, Any]]) -> None:
+        """A case is a row of `cases`."""
+
+    def case_started(self, case: Mapping[str, Any], done: int, planned: int) -> None: ...
 
     def case_ended(self, case: Mapping[str, Any], done: int, planned: int) -> None: ...

@@ -60,7 +60,9 @@ class Workflow:
         repeat = values.parse("repeat", values.integer(0), repeat)
         cases = resolve_stage(self.config, stage, params).cases(count, repeat)
         try:
-            self._store.plan(case.row() for case in cases)
+            rows = [case.row() for case in cases]
+            self._store.plan(rows)
+            self._progress.stage_started(rows)
             for case in cases:
                 if case.key not in self._store.cases:
                     execute(case, chosen, self._gang, self._store, self._progress)

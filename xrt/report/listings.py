@@ -32,9 +32,13 @@ def print_catalogue(catalogue: Mapping[str, Any], console: Console) -> None:
     for name, kind in catalogue["kinds"].items():
         console.print(f"\nStage kind {name}: {kind['about']}", style="bold")
         rows = [
-            [parameter, "all" if isinstance(item["default"], list) else str(item["default"]), item["about"]]
+            [parameter, _default(item["default"]), item["about"]]
             for parameter, item in kind["parameters"].items()
         ]
         console.print(text.table(["parameter", "default", "meaning"], rows))
     console.print("\nEvery stage also takes `client`. A list or a range sweeps a parameter.\n")
     console.print(text.table(["spmd check", "what it shows"], catalogue["checks"].items()))
+
+
+def _default(value: object) -> str:
+    return "all" if isinstance(value, list) else "none" if value is None else str(value)

@@ -2,7 +2,7 @@
 
 import contextlib
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from rich.console import Console
@@ -21,6 +21,14 @@ from xrt.report import text
 class PlainProgress:
     def __init__(self, console: Console) -> None:
         self._console = console
+        self._names: dict[str, str] = {}
+
+    def stage_started(self, cases: Sequence[Mapping[str, Any]]) -> None:
+        labels = text.case_labels([json.loads(case["params"]) for case in cases])
+        self._names = {
+            case["case_id"]: f"{case['stage']} {label}".strip()
+            for case, label in zip(cases, labels, strict=True)
+        }
 
     def say(self, message: str) -> None:
         self._console.print(message, soft_wrap=True)
@@ -29,7 +37,8 @@ class PlainProgress:
         pass
 
     def case_ended(self, case: Mapping[str, Any], done: int, planned: int) -> None:
-        self.say(f"[{done}/{planned}] {_name(case)}: {case['status']} in {case['wall_seconds']:.2f} s")
+        name = self._names[case["case_id"]]
+        self.say(f"[{done}/{planned}] {name}: {case['status']} in {case['wall_seconds']:.2f} s")
 
 
 class LiveProgress(PlainProgress):
@@ -39,7 +48,7 @@ class LiveProgress(PlainProgress):
         self._task = bar.add_task("starting", total=None)
 
     def case_started(self, case: Mapping[str, Any], done: int, planned: int) -> None:
-        self._bar.update(self._task, description=_name(case), completed=done, total=planned)
+        self._bar.update(self._task, description=self._names[case["case_id"]], completed=done, total=planned)
 
     def case_ended(self, case: Mapping[str, Any], done: int, planned: int) -> None:
         self._bar.update(self._task, completed=done)
@@ -64,7 +73,3 @@ def terminal_progress() -> Iterator[PlainProgress]:
         redirect_stdout=text.console().is_terminal,
     ) as bar:
         yield LiveProgress(bar)
-
-
-def _name(case: Mapping[str, Any]) -> str:
-    return f"{case['stage']} {text.case_labels([json.loads(case['params'])])[0]}"

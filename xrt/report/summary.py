@@ -1,5 +1,6 @@
 """A run in the terminal and as JSON: the verdict, the findings, then a table for each stage."""
 
+import itertools
 import json
 from collections import Counter, defaultdict
 from typing import Any
@@ -8,7 +9,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from xrt.analysis.summary import summarize_checks, summarize_timings
+from xrt.analysis.summary import remarks, summarize_checks, summarize_timings
 from xrt.report import text
 from xrt.results.run import Run
 from xrt.wording import plural
@@ -27,10 +28,15 @@ def summarize(run: Run) -> dict[str, Any]:
     for row in summarize_timings(run.timings).to_pylist():
         timings[row.pop("stage"), row.pop("case_id")].append(row)
     checks = {(row.pop("stage"), row.pop("case_id")): row for row in summarize_checks(run.checks).to_pylist()}
+    said = defaultdict(list)
+    for row in remarks(run.checks).to_pylist():
+        said[row["stage"], row["case_id"]].append(f"{row['check']}: {row['detail']}")
     cases = run.cases.to_pylist()
     for case in cases:
         key = case["stage"], case["case_id"]
-        case.update(params=json.loads(case["params"]), timings=timings[key], checks=checks.get(key))
+        case.update(
+            params=json.loads(case["params"]), timings=timings[key], checks=checks.get(key), remarks=said[key]
+        )
     return {
         **outcome(run),
         "pod": run.pod,
@@ -56,6 +62,8 @@ def print_summary(run: Run, console: Console) -> None:
             console.print(f"{plural(len(cases), 'case')} not run")
         else:
             console.print(_stage_table(cases))
+        for remark in dict.fromkeys(remark for case in cases for remark in case["remarks"]):
+            console.print(remark, soft_wrap=True)
     console.print()
     console.print(f"Results: {run.out}", soft_wrap=True)
 
@@ -96,22 +104,25 @@ def _stage_table(cases: list[Row]) -> Table:
     labels = text.case_labels(
         [{**case["params"], "hosts": case["hosts"], "repeat": case["repeat"]} for case in cases]
     )
-    is_timed = any(case["timings"] for case in cases)
-    rows = []
+    # Rows that differ only in their client stand together.
+    rivals = defaultdict(list)
     for label, case in zip(labels, cases, strict=True):
         status = Text(case["status"], text.STATUS_STYLES.get(case["status"], "dim"))
         right = "{passed}/{checked}".format(**case["checks"]) if case["checks"] else ""
+        setting = str([{**case["params"], "client": None}, case["hosts"], case["repeat"]])
         for timing in case["timings"]:
-            name = label if timing["op"] == case["params"].get("op") else f"{timing['op']} {label}"
-            rows.append([name, status, right, *_timing_cells(timing)])
+            name = label if timing["op"] == case["params"].get("op") else f"{timing['op']} {label}".strip()
+            rivals[setting, timing["op"]].append([name, status, right, *_timing_cells(timing)])
         if not case["timings"]:
-            rows.append([label, status, right])
-    headers = ["case", "status", "right", *(["median", "GB/s", "slowest", "host/dev"] if is_timed else [])]
-    return text.table(headers, rows, numeric=headers[2:])
+            rivals[setting, None].append([label, status, right])
+    headers = ["case", "status", "right"]
+    if timed := next((timing for case in cases for timing in case["timings"]), None):
+        headers += ["median", f"{timed['work_unit'] or 'GB'}/s", "slowest", "host/dev"]
+    return text.table(headers, itertools.chain(*rivals.values()), numeric=headers[2:])
 
 
 def _timing_cells(timing: Row) -> list[str]:
-    rate = timing["gb_per_second"]
+    rate = timing["work_per_second" if timing["work_unit"] else "gb_per_second"]
     return [
         text.format_seconds(timing["median_seconds"]),
         f"{rate:.3g}" if rate < 100 else f"{rate:.0f}",

@@ -1,6 +1,8 @@
 """The pieces that terminal output is made of."""
 
+import re
 from collections.abc import Iterable, Mapping, Sequence
+from pathlib import PurePath
 from typing import Any
 
 from rich import box
@@ -11,7 +13,7 @@ from xrt.config.values import format_size
 
 STATUS_STYLES = {"passed": "green", "failed": "red", "error": "red", "incomplete": "yellow"}
 # The parameters that tell cases apart at a glance. Others are shown where they vary.
-_HEADLINE = ("check", "op", "size")
+_HEADLINE = ("check", "op", "size", "model")
 
 
 def console(*, stderr: bool = False) -> Console:
@@ -31,22 +33,20 @@ def table(headers: Sequence[str], rows: Iterable[Sequence[Any]], numeric: Sequen
 def case_labels(cases: Sequence[Mapping[str, Any]]) -> list[str]:
     """Short names for the cases of one stage, from their parameters."""
     names = dict.fromkeys(name for params in cases for name in params)
-    varying = [
-        name
-        for name in names
-        if name not in _HEADLINE and len({str(params.get(name)) for params in cases}) > 1
-    ]
+    varying = [name for name in names if len({str(params.get(name)) for params in cases}) > 1]
+    shown = dict.fromkeys([*_HEADLINE, *varying])
     return [
-        " ".join(
-            [
-                format_size(params[name]) if name == "size" else params[name]
-                for name in _HEADLINE
-                if name in params
-            ]
-            + [f"{name}={params[name]}" for name in varying if name in params]
-        )
+        " ".join(_written(name, params[name], name in varying) for name in shown if name in params)
         for params in cases
     ]
+
+
+def _written(name: str, value: Any, varies: bool) -> str:
+    if name == "size":
+        return format_size(value)
+    if name in ("model", "weights") and (pinned := re.fullmatch(r"(.+)@(\w+)", value)):
+        value = PurePath(pinned[1]).name + (f"@{pinned[2][:7]}" if varies else "")
+    return str(value) if name in (*_HEADLINE, "client") else f"{name}={value}"
 
 
 def format_seconds(seconds: float) -> str:

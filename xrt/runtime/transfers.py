@@ -68,6 +68,7 @@ class Transfers(ABC):
                 f"data has {shardings.describe(data.sharding)}, so part of it is on other hosts only; "
                 "fetch get_shards(data), or have every host reshard it"
             )
+        self.wait(data)  # So that the time of the transfer has none of the computation's.
         began = perf_counter()
         array = self._download(data, parts)
         seconds = perf_counter() - began

@@ -6,11 +6,12 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from xrt.stages import collective, host_device, spmd
+from xrt.stages import call_overhead, collective, host_device, llama_decode, resnet50, spmd
 from xrt.stages.kind import StageKind
 
 KINDS: dict[str, StageKind[Any]] = {
-    kind.name: kind for kind in (host_device.KIND, collective.KIND, spmd.KIND)
+    module.KIND.name: module.KIND
+    for module in (host_device, collective, spmd, call_overhead, resnet50, llama_decode)
 }
 
 

@@ -18,7 +18,6 @@ from xrt.stages.loop import Bench
 
 # Each dtype holds every whole number up to this one.
 _EXACT_UP_TO = {"float32": 2**24, "bfloat16": 2**8, "float16": 2**11, "int32": 2**31 - 1}
-_DTYPE_ALIASES = {"f32": "float32", "bf16": "bfloat16", "f16": "float16"}
 # Addends repeat with this period, so the reference costs the same at any size. It is a prime, so that a
 # block misplaced by a power of two still shows.
 _PERIOD = 1021
@@ -28,9 +27,7 @@ _PERIOD = 1021
 class Collective(Sampling):
     op: str = param("all_reduce", values.choice("op", ["all_reduce"]), "all_reduce: a sum over all devices")
     size: int = param("16MiB", values.size, "bytes in one device's buffer")
-    dtype: str = param(
-        "float32", values.choice("dtype", _EXACT_UP_TO, _DTYPE_ALIASES), ", ".join(_EXACT_UP_TO)
-    )
+    dtype: str = param("float32", values.dtype(_EXACT_UP_TO), ", ".join(_EXACT_UP_TO))
 
 
 def addends(ranks: int, dtype: str, seed: int) -> np.ndarray:
@@ -67,7 +64,9 @@ def run(params: Collective, bench: Bench) -> None:
         def verify(device: Device) -> None:
             bench.verify(params.op, device, client.transfer_from_device(sums[device]), Expected(expected))
 
-        sums = bench.time_launch(params.op, executable, [operand], size_bytes=expected.nbytes)
+        sums = bench.time_steps(
+            params.op, lambda: client.execute_replicated(executable, [operand])[0], size_bytes=expected.nbytes
+        )
         bench.on_each_device(verify)
 
     for _ in bench.rounds(params.runs, params.warmup):

@@ -5,13 +5,16 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from xrt.runtime.data import written
+
 _CHUNK = 1 << 20  # Elements at a time, so that checking a large payload takes little memory.
 
 
 @dataclass(frozen=True)
-class Difference:
-    max_error: float
-    detail: str
+class Verdict:
+    passed: bool
+    max_error: float | None = None
+    detail: str | None = None
 
 
 @dataclass(frozen=True)
@@ -22,32 +25,37 @@ class Expected:
     restore: Callable[[np.ndarray], np.ndarray] = np.asarray
 
 
-def exact_difference(found: np.ndarray, reference: Expected) -> Difference | None:
-    """None if they are equal."""
+def holding(condition: object, otherwise: str) -> Verdict:
+    return Verdict(True) if condition else Verdict(False, detail=otherwise)
+
+
+def compare(found: np.ndarray, reference: Expected, tolerance: float = 0) -> Verdict:
+    if not np.isfinite(tolerance):  # It would let anything pass.
+        return Verdict(False, np.inf, "the reference itself is not finite")
     expected = reference.values
     if (found.shape, found.dtype) != (expected.shape, expected.dtype):
-        return Difference(
-            float("inf"),
-            f"expected {expected.dtype}{list(expected.shape)}, found {found.dtype}{list(found.shape)}",
+        detail = (
+            f"expected {written(expected.shape, expected.dtype)}, found {written(found.shape, found.dtype)}"
         )
+        return Verdict(False, np.inf, detail)
     flat_found, flat_expected = found.reshape(-1), expected.reshape(-1)
     wrong, first, max_error = 0, 0, 0.0
     for start in range(0, found.size, _CHUNK):
         ours = flat_found[start : start + _CHUNK]
         theirs = reference.restore(flat_expected[start : start + _CHUNK])
-        differs = ours != theirs
-        if not differs.any():
+        if (ours == theirs).all():
             continue
+        with np.errstate(invalid="ignore"):
+            errors = np.abs(ours.astype(np.float64) - theirs.astype(np.float64))
+        errors = np.where(ours == theirs, 0, np.where(np.isnan(errors), np.inf, errors))
+        differs = errors > tolerance
         if not wrong:
             first = start + int(differs.argmax())
-        wrong += int(differs.sum())
-        errors = np.abs(ours[differs].astype(np.float64) - theirs[differs].astype(np.float64))
-        max_error = max(max_error, float(np.where(np.isnan(errors), np.inf, errors).max()))
+        wrong, max_error = wrong + int(differs.sum()), max(max_error, float(errors.max()))
     if not wrong:
-        return None
+        return Verdict(True, max_error)
     index = np.add(np.unravel_index(first, found.shape), reference.origin or 0).tolist()
     (wanted,) = reference.restore(flat_expected[first : first + 1])
-    return Difference(
-        max_error,
-        f"{wrong} of {found.size} elements differ; at {index} expected {wanted}, found {flat_found[first]}",
-    )
+    beyond = f" by more than {tolerance:.3g}" if tolerance > 0 else ""
+    place = f"at {index} expected {wanted}, found {flat_found[first]}"
+    return Verdict(False, max_error, f"{wrong} of {found.size} elements differ{beyond}; {place}")

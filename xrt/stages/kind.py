@@ -55,6 +55,8 @@ class StageKind(Generic[P]):
     run: Callable[[P, Bench], None]
     # Runs on the driver with the device count and the seed. Each host gets the parts that its devices hold.
     inputs: Callable[[P, int, int], Mapping[str, GlobalArray]] | None = None
+    # Runs on the driver, and raises ValueError for values that are each valid but do not go together.
+    check: Callable[[P], None] | None = None
 
     @property
     def parameters(self) -> dict[str, Parameter]:

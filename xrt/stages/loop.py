@@ -4,9 +4,10 @@ import contextlib
 import gc
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from operator import itemgetter
 from typing import Any, TypeVar
 
@@ -18,11 +19,13 @@ from xrt.runtime.executable import Executable
 from xrt.runtime.program import Program
 from xrt.runtime.unstable import Device
 from xrt.stages.arrays import LocalParts
-from xrt.stages.compare import Difference, Expected, exact_difference
+from xrt.stages.compare import Expected, Verdict, compare
 from xrt.stages.group import Group
 
 T = TypeVar("T")
 Row = dict[str, Any]
+# These are also counted within the timed samples alone, where they show whether a state was steady.
+_TIMED_COUNTERS = ("transfers_in", "transfers_out", "copies", "compiles", "executions")
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,14 @@ class Measurements:
     timings: list[Row]
     checks: list[Row]
     metrics: list[Row]
+
+
+@dataclass(frozen=True)
+class Work:
+    """What the devices of an operation do together."""
+
+    amount: float
+    unit: str
 
 
 class Bench:
@@ -44,7 +55,8 @@ class Bench:
         self._epoch = time.time() - time.perf_counter()
         self._iteration = 0
         self._timings: list[Row] = []
-        self._verdicts: dict[tuple[str, Device], Difference | None] = {}
+        self._verdicts: dict[tuple[str, Device], Verdict] = {}
+        self._notes: defaultdict[str, float] = defaultdict(float)
 
     def measure(self, stage: Callable[["Bench"], None]) -> Measurements:
         before = self.client.metrics.snapshot()
@@ -52,20 +64,18 @@ class Bench:
             self.group.barrier()
             stage(self)
         checks = [
-            {
-                "check": check,
-                "device": self.group.ordinals[device],
-                "passed": difference is None,
-                "max_error": difference.max_error if difference else 0.0,
-                "detail": difference.detail if difference else None,
-            }
-            for (check, device), difference in self._verdicts.items()
+            {"check": check, "device": self.group.ordinals[device], **asdict(verdict)}
+            for (check, device), verdict in self._verdicts.items()
         ]
         checks.sort(key=itemgetter("device"))
-        metrics = [
-            {"name": name, "value": value} for name, value in self.client.metrics.since(before).items()
-        ]
-        return Measurements(self._timings, checks, metrics)
+        counted = self.client.metrics.since(before) | self._notes
+        return Measurements(
+            self._timings, checks, [{"name": name, "value": counted[name]} for name in counted]
+        )
+
+    def note(self, **amounts: float) -> None:
+        """Stores facts about the case beside its counters."""
+        self._notes.update(amounts)
 
     def compile(self, program: Program) -> Executable:
         """Waits for the slowest compiler, since gloo can fail when hosts launch far apart."""
@@ -98,37 +108,48 @@ class Bench:
         with self._sample():
             results = self.on_each_device(timed)
         for device in self.devices:
-            self._record(op, device, *spans[device], size_bytes=size_bytes, group_size=1)
+            self._record(op, device, *spans[device], 1, bytes=size_bytes, group_size=1)
         return results
 
-    def time_launch(
-        self, op: str, executable: Executable, arguments: Sequence[Data], *, size_bytes: int
+    def time_steps(
+        self,
+        op: str,
+        launch: Callable[[], Data],
+        *,
+        repeats: int = 1,
+        size_bytes: int | None = None,
+        work: Work | None = None,
     ) -> dict[Device, Data]:
-        """Times a program of one output, from this host's launch until each device's shard is ready."""
+        """Times `launch`, of `repeats` operations, until each device's shard of its result is ready."""
 
         def ready_at(device: Device) -> float:
-            # Waiting on the devices in turn would give the later ones the time of the slowest before them.
             self.client.wait(shards[device])
             return time.perf_counter()
 
         with self._sample():
             began = time.perf_counter()
-            (output,) = self.client.execute_replicated(executable, arguments)
+            output = launch()
             shards = self.client.get_shards(output)
-            ends = self.on_each_device(ready_at)
-        for device, ended in ends.items():
-            self._record(op, device, began, ended, size_bytes=size_bytes, group_size=self.group.size)
+            # Waiting on the devices in turn would give the later ones the time of the slowest before them.
+            ends = list(self._threads.map(ready_at, shards) if len(shards) > 1 else map(ready_at, shards))
+        amounts = {"bytes": size_bytes, "work": work and work.amount, "work_unit": work and work.unit}
+        for device, ended in zip(shards, ends, strict=True):
+            self._record(op, device, began, ended, repeats, group_size=output.sharding.num_devices, **amounts)
         return shards
 
     def verify(self, check: str, device: Device, found: np.ndarray, expected: Expected) -> None:
-        """A check passes on a device only if it passes every time. The first failure is the one kept."""
-        if self._verdicts.get((check, device)) is None:
-            self._verdicts[check, device] = exact_difference(found, expected)
+        self.judge(check, device, compare(found, expected))
+
+    def judge(self, check: str, device: Device, verdict: Verdict) -> None:
+        """A check passes on a device only if it always does. Its first failure is kept, or its worst pass."""
+        kept = self._verdicts.setdefault((check, device), verdict)
+        if kept.passed and (not verdict.passed or (verdict.max_error or 0) > (kept.max_error or 0)):
+            self._verdicts[check, device] = verdict
 
     @contextlib.contextmanager
     def _sample(self) -> Iterator[None]:
         """All hosts start together, and none begins to verify while another is still being timed."""
-        collecting = gc.isenabled()
+        collecting, before = gc.isenabled(), self.client.metrics.snapshot()
         gc.disable()
         try:
             self.group.barrier()
@@ -137,21 +158,24 @@ class Bench:
         finally:
             if collecting:
                 gc.enable()
+        if self._iteration >= 0:
+            moved = self.client.metrics.since(before)
+            for name in _TIMED_COUNTERS:
+                self._notes[f"timed_{name}"] += moved[name]
 
     def _record(
-        self, op: str, device: Device, began: float, ended: float, *, size_bytes: int, group_size: int
+        self, op: str, device: Device, began: float, ended: float, repeats: int, **columns: Any
     ) -> None:
         if self._iteration >= 0:
             self._timings.append(
                 {
                     "op": op,
                     "device": self.group.ordinals[device],
-                    "group_size": group_size,
                     "iteration": self._iteration,
                     "start": self._epoch + began,
-                    "seconds": ended - began,
-                    "repeats": 1,
+                    "seconds": (ended - began) / repeats,
+                    "repeats": repeats,
                     "clock": "host",
-                    "bytes": size_bytes,
+                    **columns,
                 }
             )

@@ -1,0 +1,214 @@
+"""Greedy decoding of a Llama model with a KV cache, tensor-parallel over the group."""
+
+import functools
+import json
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from xrt.config import values
+from xrt.runtime import shardings
+from xrt.runtime.data import Data
+from xrt.runtime.program import Program
+from xrt.stages.compare import Expected, Verdict, compare
+from xrt.stages.kind import Footprint, GroupSize, Sampling, StageKind, param
+from xrt.stages.loop import Bench, Work
+from xrt.stages.models import llama, source, weights
+from xrt.stages.models.llama_config import PRESETS, LlamaConfig, from_hugging_face
+from xrt.wording import unknown
+
+# The largest difference from the full prefix's logits, as a share of the largest of them.
+TOLERANCES = {"float32": 1e-3, "bfloat16": 0.1}
+
+
+def _model(value: object) -> str:
+    text = str(value).strip()
+    if text.lower() in PRESETS:
+        return text.lower()
+    if not source.names_a_source(text):
+        raise ValueError(
+            f"{unknown('model', text, PRESETS)} Or give a folder, or a Hub name such as owner/model."
+        )
+    pinned = source.pin(text)
+    config = _config(str(pinned))
+    if pinned.is_folder:
+        weights.check_checkpoint(pinned, llama.tensors(llama.Split(config, 1)))
+    return str(pinned)
+
+
+@dataclass(frozen=True)
+class LlamaDecode(Sampling):
+    model: str = param("tiny", _model, f"{', '.join(PRESETS)}, or a folder or Hub model with real weights")
+    batch: int = param(1, values.integer(1), "sequences decoded together")
+    prompt_tokens: int = param(128, values.integer(1), "length of the generated prompt")
+    tokens: int = param(32, values.integer(1), "decode steps in each sample")
+    dtype: str = param("bfloat16", values.dtype(TOLERANCES), "float32, bfloat16")
+    prompt: str | None = param(None, values.optional_text, "text to use instead; needs real weights")
+    expect: str | None = param(None, values.optional_text, "text that its completion must contain")
+
+
+@functools.cache
+def _config(model: str) -> LlamaConfig:
+    return PRESETS[model] if model in PRESETS else from_hugging_face(source.pin(model).json("config.json"))
+
+
+@functools.cache
+def _tokenizer(model: str) -> Any:
+    if model in PRESETS:
+        raise ValueError(f"`prompt` needs a tokenizer, and the preset {model} has none")
+    settings = source.pin(model).json("tokenizer.json") | {"padding": None, "truncation": None}
+    tokenizers = source.optional("tokenizers")
+    try:
+        tokenizer = tokenizers.Tokenizer.from_str(json.dumps(settings))
+        return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer  # From version 1.
+    except Exception as error:  # Older versions raise nothing narrower.
+        raise ValueError(f"tokenizer.json of {model} cannot be read: {error}") from None
+
+
+def _prompt(params: LlamaDecode, seed: int) -> np.ndarray:
+    if params.prompt is not None:
+        return np.tile(
+            np.array(_tokenizer(params.model).encode(params.prompt).ids, np.int32), (params.batch, 1)
+        )
+    shape = (params.batch, params.prompt_tokens)
+    return np.random.default_rng(seed).integers(_config(params.model).vocabulary, size=shape, dtype=np.int32)
+
+
+def _prompt_length(params: LlamaDecode) -> int:
+    return params.prompt_tokens if params.prompt is None else _prompt(params, 0).shape[1]
+
+
+def check(params: LlamaDecode) -> None:
+    config, length = _config(params.model), _prompt_length(params)
+    if params.expect is not None and params.prompt is None:
+        raise ValueError("`expect` needs a `prompt`")
+    if params.prompt is not None and not (length and _prompt(params, 0).max() < config.vocabulary):
+        raise ValueError(
+            f"the tokenizer gives no tokens for `prompt`, or some beyond the model's {config.vocabulary}"
+        )
+    if length + params.tokens > config.context:
+        raise ValueError(
+            f"{length} prompt tokens and {params.tokens} more pass the model's context of {config.context}"
+        )
+
+
+class Decoding:
+    """The model and a batch of sequences, all on the devices. No step waits for the host."""
+
+    def __init__(self, params: LlamaDecode, bench: Bench) -> None:
+        config, self._client, self._steps = _config(params.model), bench.client, params.tokens
+        self.split = llama.Split(config, bench.group.size)
+        mesh = Mesh(bench.group.mesh.devices.reshape(self.split.mesh_shape), llama.AXES)
+        origin = bench.seed if params.model in PRESETS else source.pin(params.model)
+        placed = weights.place(bench.client, llama.tensors(self.split), mesh, jnp.dtype(params.dtype), origin)
+        self._weights, specs = list(placed.values()), {name: data.spec for name, data in placed.items()}
+
+        whole, by_head, by_word = (
+            NamedSharding(mesh, PartitionSpec(*spec))
+            for spec in ((), (None, llama.AXES[0]), (None, self.split.axes(config.vocabulary)))
+        )
+        self.prompt = bench.client.transfer_to_device(_prompt(params, bench.seed), whole)
+        layout = llama.State([(by_head, by_head)] * config.layers, whole, whole), by_word  # type: ignore[arg-type, list-item]
+
+        def compiled(function: Any, *arguments: Any, out: Any = layout, donate: Any = ()) -> Any:
+            return bench.compile(
+                Program.from_function(function, specs, *arguments, out_shardings=out, donate=donate)
+            )
+
+        self._prefill = compiled(functools.partial(llama.prefill, config, params.tokens), self.prompt.spec)
+        state, _ = jax.tree.unflatten(jax.tree.structure(layout), self._prefill.outputs)
+        self._step = compiled(functools.partial(llama.decode_step, config), state, donate=1)
+        self._full = compiled(functools.partial(_reference, config), state.tokens, out=[by_word, whole])
+        self._state: list[Data] = []
+
+    @property
+    def tokens(self) -> Data:
+        return self._state[-2]
+
+    def prefill(self) -> Data:
+        self._state = []  # Frees the last cache first.
+        *self._state, self.logits = self._client.execute_replicated(
+            self._prefill, [*self._weights, self.prompt]
+        )
+        return self.logits
+
+    def decode(self) -> Data:
+        for _ in range(self._steps):
+            *self._state, self.logits = self._client.execute_replicated(
+                self._step, self._weights + self._state
+            )
+        return self.logits
+
+    def reference(self) -> list[Data]:
+        return self._client.execute_replicated(self._full, [*self._weights, self.tokens])
+
+
+def _reference(config: LlamaConfig, tensors: llama.Weights, tokens: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The largest logit sets the tolerance, which so does not depend on the words that a device holds."""
+    logits = llama.full_prefix_logits(config, tensors, tokens)
+    return logits, jnp.abs(logits).max()
+
+
+def run(params: LlamaDecode, bench: Bench) -> None:
+    decoding, client = Decoding(params, bench), bench.client
+    split, (_, length) = decoding.split, decoding.prompt.shape
+    bench.note(
+        parameters=weights.parameter_count(llama.tensors(split)),
+        attention_shards=split.mesh_shape[0],
+        mlp_shards=split.ways(split.axes(split.config.mlp)),
+    )
+    for _ in bench.rounds(params.runs, params.warmup):
+        bench.time_steps("prefill", decoding.prefill, work=Work(params.batch * length, "tokens"))
+        cached = bench.time_steps(
+            "decode", decoding.decode, repeats=params.tokens, work=Work(params.batch, "tokens")
+        )
+        full, largest = decoding.reference()
+        tolerance = TOLERANCES[params.dtype] * float(client.transfer_from_device(largest))
+        held = shardings.local_placement(full.shape, full.sharding)
+        for device, shard in client.get_shards(full).items():
+            expected = Expected(client.transfer_from_device(shard), [start for start, _ in held[device]])
+            found = client.transfer_from_device(cached[device])
+            bench.judge("cached_logits", device, compare(found, expected, tolerance))
+        if params.prompt is not None:
+            for device, shard in client.get_shards(decoding.tokens).items():
+                bench.judge(
+                    "completion", device, _completion(params, client.transfer_from_device(shard)[0, length:])
+                )
+
+
+def _completion(params: LlamaDecode, tokens: np.ndarray) -> Verdict:
+    text = _tokenizer(params.model).decode(tokens.tolist())
+    if params.expect is None or params.expect in text:
+        return Verdict(True, detail=repr(text))
+    return Verdict(False, detail=f"expected {params.expect!r} in {text!r}")
+
+
+def footprint(params: LlamaDecode, group: GroupSize) -> Footprint:
+    config, itemsize = _config(params.model), jnp.dtype(params.dtype).itemsize
+    split, length = llama.Split(config, group.devices), _prompt_length(params) + params.tokens
+    shards = [
+        math.prod(tensor.shape) // math.prod(map(split.ways, tensor.spec))
+        for tensor in llama.tensors(split).values()
+    ]
+    share = params.batch * length / split.mesh_shape[0]
+    cache = 2 * config.layers * config.kv_heads * config.head_size * share
+    scores = (
+        2 * 4 * config.heads * length * share
+    )  # Of the full prefix, in float32, before and after softmax.
+    staged = 0 if params.model in PRESETS else 4 * max(shards) * group.devices_per_host
+    return Footprint(per_device=round(itemsize * (sum(shards) + cache) + scores), per_host=staged)
+
+
+KIND = StageKind(
+    "llama_decode",
+    "Llama decoding with a KV cache, tensor-parallel",
+    LlamaDecode,
+    footprint,
+    run,
+    check=check,
+)

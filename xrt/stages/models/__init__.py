@@ -1,0 +1,1 @@
+"""Plain-JAX models for the workload stages, and their weights."""

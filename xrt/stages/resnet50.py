@@ -1,0 +1,189 @@
+"""A data-parallel training step of ResNet-50."""
+
+import functools
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.sharding import PartitionSpec
+
+from xrt.config import values
+from xrt.runtime.data import Data
+from xrt.runtime.program import Program
+from xrt.stages.compare import Expected, compare, holding
+from xrt.stages.group import AXIS
+from xrt.stages.kind import Footprint, GroupSize, Sampling, StageKind, param
+from xrt.stages.loop import Bench, Work
+from xrt.stages.models import resnet, source, weights
+
+_DTYPES = ("float32", "bfloat16")
+# The allowed difference from one device in float32, as a share of the largest value.
+_LOSS_SHARE, _LOGIT_SHARE = 1e-4, 1e-3
+# How far bfloat16 strays depends on the weights, so it is measured on the one device and allowed this often.
+_ROUNDING_MARGIN = 3
+_GENERATED = "generated"
+# The devices' batches repeat once they hold this many images. Repeats change neither the batch statistics
+# nor the mean loss, so one device can give the reference for a pod of any size.
+_DISTINCT_IMAGES = 256
+_ACTIVATIONS_PER_PIXEL = 350  # Values kept for the backward pass, as the TPU compiler plans them.
+
+
+def _weights(value: object) -> str:
+    if str(value).lower() == _GENERATED:
+        return _GENERATED
+    pinned = source.pin(str(value))
+    if pinned.is_folder:
+        weights.check_checkpoint(pinned, resnet.tensors())
+    return str(pinned)
+
+
+@dataclass(frozen=True)
+class Resnet50(Sampling):
+    batch: int = param(8, values.integer(1), "images for each device")
+    image_size: int = param(224, values.integer(32), "their height and width")
+    dtype: str = param("bfloat16", values.dtype(_DTYPES), "of the convolutions: float32, bfloat16")
+    weights: str = param(_GENERATED, _weights, "or a folder or Hub model with torchvision's tensor names")
+
+
+class Training:
+    """The model, its optimiser and one batch, all on the devices."""
+
+    def __init__(self, params: Resnet50, bench: Bench) -> None:
+        self._params, self._bench, self._client = params, bench, bench.client
+        group = bench.group
+        origin = bench.seed if params.weights == _GENERATED else source.pin(params.weights)
+        self.weights = weights.place(bench.client, resnet.tensors(), group.mesh, np.float32, origin)
+        whole, rows = group.sharding(()), group.sharding((AXIS,))
+        self._velocity = [
+            bench.client.transfer_to_device(np.zeros(data.shape, data.dtype), whole)
+            for data in self.weights.values()
+        ]
+        fitting = range(1, max(1, _DISTINCT_IMAGES // params.batch) + 1)
+        self.distinct = params.batch * max(count for count in fitting if group.size % count == 0)
+        making = Program.from_function(
+            functools.partial(self._batch, params.batch * group.size), out_shardings=rows
+        )
+        self._examples = bench.client.execute_replicated(bench.client.compile(making), [])
+        specs = {name: data.spec for name, data in self.weights.items()}
+        self._step = bench.compile(
+            Program.from_function(
+                resnet.train_step,
+                *(specs, specs, *(data.spec for data in self._examples)),
+                out_shardings=[*[whole] * (2 * len(specs) + 1), rows],
+                donate=(0, 1),
+            )
+        )
+
+    def step(self) -> Data:
+        """Returns the loss, without waiting."""
+        arguments = [*self.weights.values(), *self._velocity, *self._examples]
+        *state, self.loss, self.logits = self._client.execute_replicated(self._step, arguments)
+        self.weights, self._velocity = (
+            dict(zip(self.weights, state, strict=False)),
+            state[len(self.weights) :],
+        )
+        return self.loss
+
+    def on_one_device(self) -> list[np.ndarray]:
+        """From this host's first device alone: the next loss and logits in float32, and the dtype's error."""
+
+        def reference(tensors: resnet.Weights) -> tuple[jax.Array, ...]:
+            images, labels = self._batch(self.distinct)
+            loss, logits = resnet.evaluate(tensors, images.astype(jnp.float32), labels)
+            rounded = logits if images.dtype == jnp.float32 else resnet.logits(tensors, images)
+            return loss, logits, jnp.abs(rounded - logits).max()
+
+        client, device = self._client, self._bench.devices[0]
+        local = {name: client.get_shards(data)[device] for name, data in self.weights.items()}
+        program = Program.from_function(reference, {name: data.spec for name, data in local.items()})
+        outputs = client.execute(client.compile(program), list(local.values()))
+        return [client.transfer_from_device(output) for output in outputs]
+
+    def _batch(self, count: int) -> tuple[jax.Array, jax.Array]:
+        size, (pixels, classes) = self._params.image_size, weights.salts(self._bench.seed + 1, 2)
+        images = weights.noise((count, size, size, 3), pixels, self.distinct).astype(self._params.dtype)
+        return images, weights.random_bits((count,), classes, self.distinct) % resnet.CLASSES
+
+
+def run(params: Resnet50, bench: Bench) -> None:
+    training = Training(params, bench)
+    bench.note(parameters=weights.parameter_count(resnet.tensors()))
+    reference = training.on_one_device()
+    images, history = Work(params.batch * bench.group.size, "images"), []
+    for round_number, _ in enumerate(bench.rounds(params.runs, params.warmup)):
+        losses = bench.time_steps("train_step", training.step, work=images)
+        if round_number == 0:
+            _verify_first_step(params, bench, training, *reference)
+        for device, shard in losses.items():
+            loss = float(bench.client.transfer_from_device(shard))
+            bench.judge(
+                "finite", device, holding(np.isfinite(loss), f"the loss is {loss} at step {round_number}")
+            )
+        history.append(loss)
+    bench.note(first_loss=history[0], last_loss=history[-1])
+    _verify_weights(bench, training)
+
+
+def _verify_first_step(
+    params: Resnet50,
+    bench: Bench,
+    training: Training,
+    loss: np.ndarray,
+    logits: np.ndarray,
+    rounding: np.ndarray,
+) -> None:
+    """An untrained network's loss is near ln 1000 whatever goes wrong, so the logits are compared too."""
+    client, slack = bench.client, _ROUNDING_MARGIN * float(rounding)
+    losses, scores = client.get_shards(training.loss), client.get_shards(training.logits)
+    for device, rank in bench.group.local_ranks.items():
+        start = rank * params.batch
+        own = logits[start % training.distinct :][: params.batch]
+        for check, shard, expected, tolerance in [
+            ("first_loss", losses[device], Expected(loss), _LOSS_SHARE * abs(loss)),
+            ("first_logits", scores[device], Expected(own, [start, 0]), _LOGIT_SHARE * np.abs(logits).max()),
+        ]:
+            bench.judge(
+                check, device, compare(client.transfer_from_device(shard), expected, float(tolerance) + slack)
+            )
+
+
+def _verify_weights(bench: Bench, training: Training) -> None:
+    """Every device applied the same summed gradients, so all must hold the same bits.
+
+    A NaN need not reach the loss, since a maximum may drop it.
+    """
+
+    def checksums(*tensors: jax.Array) -> Any:
+        words = jnp.stack([lax.bitcast_convert_type(tensor, jnp.uint32).sum() for tensor in tensors])
+        is_finite = jnp.stack([jnp.isfinite(tensor).all() for tensor in tensors]).all()
+        return lax.all_gather(jnp.stack([words.sum(), is_finite.astype(jnp.uint32)]), AXIS)
+
+    group, client, held = bench.group, bench.client, list(training.weights.values())
+    whole = PartitionSpec()
+    gather = jax.shard_map(checksums, mesh=group.mesh, in_specs=whole, out_specs=whole, check_vma=False)
+    program = Program.from_function(gather, *(data.spec for data in held), out_shardings=group.sharding(()))
+    (gathered,) = client.execute_replicated(bench.compile(program), held)
+    sums, finite = client.transfer_from_device(gathered).T.tolist()
+    counts = Counter(sums)
+    for device, rank in group.local_ranks.items():
+        agreeing = counts[sums[rank]]
+        outvoted = f"its weights equal those of only {agreeing} of {group.size} devices"
+        bench.judge("replicas", device, holding(2 * agreeing > group.size, outvoted))
+        bench.judge(
+            "finite", device, holding(finite[rank], "some weights are not finite after the last step")
+        )
+
+
+def footprint(params: Resnet50, group: GroupSize) -> Footprint:
+    model = 4 * weights.parameter_count(resnet.tensors())
+    activations = (
+        _ACTIVATIONS_PER_PIXEL * params.batch * params.image_size**2 * jnp.dtype(params.dtype).itemsize
+    )
+    return Footprint(per_device=3 * model + activations, per_host=model)
+
+
+KIND = StageKind("resnet50", "A training step of ResNet-50, over all devices", Resnet50, footprint, run)
