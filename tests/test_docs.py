@@ -6,6 +6,7 @@ import pytest
 from support import ROOT, documented
 from typer.testing import CliRunner
 
+import xrt
 from xrt.cli.main import app
 from xrt.config.load import load_config
 from xrt.orchestrator.plan import resolve_stages
@@ -39,3 +40,26 @@ def test_links_lead_somewhere(page):
     targets = re.findall(r"\]\(([^)#]+)", page.read_text())
     assert targets
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def examples(page, language):
+    return re.findall(f"```{language}\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
+
+
+@pytest.mark.parametrize("use_ifrt", ["0", "1"])
+def test_the_runtime_examples_run(monkeypatch, use_ifrt):
+    monkeypatch.setenv("XLA_USE_IFRT", use_ifrt)
+    exec("".join(examples("runtime.md", "python")), scope := {})
+    assert scope["centred"].shape == (3,)
+
+
+def test_the_counters_are_documented_as_they_are():
+    table = (ROOT / "docs" / "runtime.md").read_text().split("## Counters")[1].split("##")[0]
+    listed = re.findall(r"`(\w+)`", " ".join(re.findall(r"^\| (.*?) \|", table, re.MULTILINE)))
+    assert set(listed) == set(xrt.get_client().metrics.snapshot())
+
+
+def test_the_sizes_for_a_pod_plan():
+    overrides = shlex.split(examples("stages.md", "sh")[-1].replace("\\\n", ""))[3:]
+    planned = CliRunner().invoke(app, ["plan", "clients", "pod.accelerator=v6e", "pod.topology=4x4", *overrides])
+    assert (planned.exit_code, "7b ifrt" in planned.stdout) == (0, True)
