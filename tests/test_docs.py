@@ -61,5 +61,7 @@ def test_the_counters_are_documented_as_they_are():
 
 def test_the_sizes_for_a_pod_plan():
     overrides = shlex.split(examples("stages.md", "sh")[-1].replace("\\\n", ""))[3:]
-    planned = CliRunner().invoke(app, ["plan", "clients", "pod.accelerator=v6e", "pod.topology=4x4", *overrides])
+    planned = CliRunner().invoke(
+        app, ["plan", "clients", "pod.accelerator=v6e", "pod.topology=4x4", *overrides]
+    )
     assert (planned.exit_code, "7b ifrt" in planned.stdout) == (0, True)

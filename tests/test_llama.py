@@ -172,6 +172,7 @@ def test_rope_scaling_worked_by_hand():
         ({"attention_bias": True}, "sets attention_bias"),
         ({"rope_scaling": {"rope_type": "yarn"}}, "rope scaling 'yarn'"),
         ({"hidden_size": None}, "needs a positive int as hidden_size"),
+        ({"rms_norm_eps": None, "head_dim": None}, "needs a positive float as rms_norm_eps"),
         ({"num_key_value_heads": 4}, "6 heads, which its 4"),
         ({"num_hidden_layers": 3}, "has no tensor called model.layers.2"),
         ({"num_hidden_layers": 1}, "has more layers than"),

@@ -51,6 +51,8 @@ def test_figures_worked_by_hand(run):
             "samples": 9,
             "median_seconds": 0.002,
             "gb_per_second": 1.0,
+            "work_unit": None,
+            "work_per_second": None,
             "slowest_host": 0,
             "slowest_device": 3,
             "slowest_median_seconds": 0.005,
@@ -63,3 +65,31 @@ def test_the_verdict_leads_and_names_stay_text(run):
     assert lines[0] == "FAILED: 2 cases (1 failed, 1 pending)"
     assert {"wrong_result: host [1] is wrong", STAGE, "1 case not run"} <= set(lines)
     assert "h2d 1.907 MiB failed 2/3 2 ms 1 5 ms 0/3" in [" ".join(line.split()) for line in lines]
+
+
+def test_a_workloads_rate_its_remarks_and_its_clients(tmp_path):
+    store = new_store(tmp_path)
+    for client, seconds in [("pjrt", 0.5), ("ifrt", 0.25)]:
+        params = json.dumps({"model": f"owner/small@{'a' * 40}", "client": client})
+        case = {"case_id": client, "stage": "llama", "params": params, "host": 0, "device": 1}
+        samples = [{"op": "prefill", "work": 128}, {"op": "decode", "work": 8}]
+        tables = {
+            "timings": make_table("timings", samples, **case, seconds=seconds, work_unit="tokens"),
+            "checks": make_table(
+                "checks", [{"check": "completion", "passed": True, "detail": "Paris"}], **case
+            ),
+        }
+        store.commit({**case, "status": "passed"}, tables)
+    lines = [
+        " ".join(line.split())
+        for line in CliRunner().invoke(app, ["show", str(tmp_path)]).stdout.splitlines()
+    ]
+    start = lines.index("case status right median tokens/s slowest host/dev") + 2
+    assert lines[start : start + 6] == [
+        "prefill small pjrt passed 1/1 500 ms 256 500 ms 0/1",
+        "prefill small ifrt passed 1/1 250 ms 512 250 ms 0/1",
+        "decode small pjrt passed 1/1 500 ms 16 500 ms 0/1",
+        "decode small ifrt passed 1/1 250 ms 32 250 ms 0/1",
+        "completion: Paris",
+        "",
+    ]

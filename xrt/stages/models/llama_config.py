@@ -13,6 +13,7 @@ _SCALINGS = {
     "llama3": ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings"),
 }
 _REQUIRED = {"model_type": "llama", "hidden_act": "silu"}
+_DERIVED = ("head_dim", "num_key_value_heads")  # Null means that they follow from the rest.
 _UNSUPPORTED = ("attention_bias", "mlp_bias", "rope_interleaved", "quantization_config")
 
 
@@ -65,10 +66,12 @@ def from_hugging_face(given: Mapping[str, Any]) -> LlamaConfig:
     scaling = rope.get("rope_type", rope.get("type", "default")) if isinstance(rope, dict) else rope
     if not isinstance(rope, dict) or str(scaling) not in _SCALINGS:
         raise ValueError(f"config.json has the rope scaling {scaling!r}; choose from {', '.join(_SCALINGS)}")
-    flat = {**given, **rope}
+    flat = {
+        key: value for key, value in {**given, **rope}.items() if value is not None or key not in _DERIVED
+    }
 
     def number(key: str, default: float | None = None, kind: Any = int) -> Any:
-        value = default if flat.get(key) is None else flat[key]
+        value = flat.get(key, default)
         if isinstance(value, bool) or not isinstance(value, int | kind) or not 0 < value < math.inf:
             raise ValueError(f"config.json needs a positive {kind.__name__} as {key}, found {value!r}")
         return value
