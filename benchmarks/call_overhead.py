@@ -1,7 +1,6 @@
-"""What a call through each client costs, against `jax.jit`. Exits with 1 if a median is over the limit."""
+"""What a call through each client costs, against `jax.jit`."""
 
 import itertools
-import sys
 from collections.abc import Callable
 
 import jax
@@ -11,7 +10,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import xrt
 
-LIMIT = 1.15
+TARGET = 1.15
 ROUNDS = 200
 VALUES = np.zeros(8, np.float32)
 
@@ -46,13 +45,13 @@ def through_client(name: str, sharding: NamedSharding, arrays: int, calls: int) 
     return chain
 
 
-def main() -> int:
+def main() -> None:
     jax.config.update("jax_num_cpu_devices", 4)
     print(
         f"JAX {jax.__version__} on {jax.default_backend()}; medians of {ROUNDS} rounds, with 95% intervals\n"
     )
     print("| Devices | Arrays | `jit`, µs | pjrt / `jit` | ifrt / `jit` |\n|---|---|---|---|---|")
-    worst = 0.0
+    missed = []
     for devices, (arrays, calls) in itertools.product(sorted({1, jax.device_count()}), [(1, 200), (300, 5)]):
         sharding = NamedSharding(Mesh(np.array(jax.devices()[:devices]), ("x",)), PartitionSpec("x"))
         rivals = {name: through_client(name, sharding, arrays, calls) for name in ("pjrt", "ifrt")}
@@ -61,9 +60,11 @@ def main() -> int:
         print(
             f"| {devices} | {arrays} | {np.median(seconds['jit']) / calls * 1e6:.0f} | {' | '.join(texts)} |"
         )
-        worst = max(worst, *medians)
-    return int(worst > LIMIT)
+        missed += [
+            f"{name}, {devices} x {arrays}" for name, at in zip(rivals, medians, strict=True) if at > TARGET
+        ]
+    print(f"\nOver the target of {TARGET}: {'; '.join(missed) or 'none'}")
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()

@@ -93,6 +93,13 @@ def shows_every_dtype_arrives_and_moves(client):
         holds(client, client.reshard(data, line("x", order=(3, 2, 1, 0))), values)
 
 
+def shows_moves_keeping_the_bits_of_a_nan(client):
+    bits = np.array([0x7F81, 0xFFFF, 0x0001, 0x8000], np.uint16)
+    data = client.transfer_to_device(bits.view(jnp.bfloat16), line("x"))
+    for target in (line(), line(order=(3, 2, 1, 0))):
+        assert client.transfer_from_device(client.reshard(data, target)).tobytes() == bits.tobytes()
+
+
 def shows_shards_go_in_and_come_apart_without_copies(client):
     rows = line("x", order=(3, 1, 2, 0))
     parts = {at: VALUES[index] for at, index in rows.addressable_devices_indices_map(VALUES.shape).items()}
@@ -213,6 +220,11 @@ def shows_host_memory_as_a_target(client):
     data = client.reshard(client.transfer_to_device(VALUES, pinned), pinned.update(spec=P(None, "x")))
     assert {shard.sharding.memory_kind for shard in client.get_shards(data).values()} == {"pinned_host"}
     holds(client, data, VALUES)
+    (same,) = client.execute_replicated(
+        client.compile(xrt.Program.from_function(lambda x: x, data.spec)), [data]
+    )
+    assert same.sharding.memory_kind == "pinned_host"
+    holds(client, same, VALUES)
     with pytest.raises(xrt.ArgumentError, match="in pinned_host memory, expected"):
         program = xrt.Program.from_function(jnp.negative, like(VALUES, line(None, "x")))
         client.execute_replicated(client.compile(program), [data])

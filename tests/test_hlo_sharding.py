@@ -87,7 +87,12 @@ def test_a_pods_shardings_keep_the_order_of_its_devices(layout):
         ("{maximal device=4}", "beyond the 4 given"),
         ("{manual}", "does not say which part"),
         ("{unknown}", "does not say which part"),
-        ("{{replicated}, {replicated}}", "does not say which part"),
+        ("{{replicated}, {replicated}}", "is not an HloSharding of one array"),
+        (HloSharding.from_string("{{replicated}, {replicated}}"), "does not say which part"),
+        # XLA's own parser aborts on these.
+        ("{devices=[4]<=[2]}", "its tiles and its devices do not match"),
+        ("{devices=[4]<=[2,2]T(0,0)}", "do not match"),
+        ("{devices=[0]<=[0]}", "do not match"),
         ("{devices=[2,2]<=[4] last_tile_dims={manual}}", "does not say which part"),
         ("rows", "is not an HloSharding"),
         (None, "is not an HloSharding"),
@@ -103,3 +108,15 @@ def test_devices_that_are_not_the_shardings():
         xrt.to_hlo_sharding(line("x"), 1, DEVICES[:3])
     with pytest.raises(xrt.ArgumentError, match="none twice"):
         xrt.from_hlo_sharding("{replicated}", DEVICES[:1] * 2)
+
+
+def test_a_proto_that_would_abort_xla():
+    proto = HloSharding.from_string("{devices=[2,2]<=[2,2]T(1,0)}").to_proto()
+    assert xrt.from_op_sharding(proto, grid().mesh) == grid("b", "a")
+    proto.iota_transpose_perm = [0, 7]
+    with pytest.raises(xrt.ArgumentError, match="proto is not an HloSharding"):
+        xrt.from_op_sharding(proto, DEVICES)
+
+
+def test_tiles_of_one_device():
+    assert xrt.from_hlo_sharding("{devices=[1,1]<=[1]}", DEVICES[1:2]).device_set == {DEVICES[1]}

@@ -7,7 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from contract import GSPMD, VALUES, grid, like, line, run
+from contract import GSPMD, VALUES, centred, grid, like, line, run
+from jax.experimental.layout import Format, Layout
 from jax.interpreters import mlir
 from support import finish
 
@@ -30,6 +31,7 @@ def with_callback(x):
 
 NEGATE = "%y = stablehlo.negate %x : "
 CALL = "%y = call @{}(%x) : (tensor<4xf32>) -> tensor<4xf32>"
+COMPOSITE = '%y = stablehlo.composite "my.op" %x {decomposition = @g} : (tensor<4xf32>) -> tensor<4xf32>'
 PERMUTE = """%y = "stablehlo.collective_permute"(%x) {source_target_pairs = dense<[[0, 9]]> : tensor<1x2xi64>}
     : (tensor<4xf32>) -> tensor<4xf32>"""
 
@@ -52,6 +54,8 @@ PERMUTE = """%y = "stablehlo.collective_permute"(%x) {source_target_pairs = dens
             module(CALL.format("f"), more="func.func private @f(tensor<4xf32>) -> tensor<4xf32>"),
             "not define it",
         ),
+        (module(COMPOSITE, more=module(COMPOSITE).replace("@main", "private @g")), "calls @g recursively"),
+        (GSPMD.replace("[1,4]0,3,1,2", "[1,4]<=[2]"), "its tiles and its devices do not match"),
         (module(PERMUTE), "collective_permute outside a manual computation"),
         (
             "module attributes {mhlo.num_replicas = 2 : i32} {" + module(NEGATE + "tensor<4xf32>") + "}",
@@ -119,6 +123,7 @@ def test_callbacks_and_effects_are_refused_from_every_source():
         (jnp.sin, [SPEC], {"out_shardings": [None, None]}, "has 2 entries for 1 output"),
         (jnp.sin, [SPEC], {"out_shardings": jax.P("x")}, "the sharding of output 0 must be a device or"),
         (jnp.sum, [SPEC], {"out_shardings": line("x")}, "output 0 has shape .* too few dimensions"),
+        (centred()[0], [SPEC], {}, "the function uses other devices than the program's, device 0"),
         (lambda x: None, [SPEC], {}, "returns no array"),
         (lambda: jax.random.key(0), [], {}, "output 0 has dtype key.*key_data"),
         (
@@ -142,6 +147,12 @@ def test_exports_and_specs_that_do_not_fit():
         ([exported, like(VALUES.T)], {}, r"argument 0 is float32\[12, 8\], expected float32\[8, 12\]"),
         ([exported, SPEC, SPEC], {}, "takes 1 argument, found 2 specs"),
         ([exported], {"devices": jax.devices()[:2]}, "exported is for 4 devices, found 2"),
+        (
+            [even, like(VALUES[0], line())],
+            {"devices": jax.devices()[:2]},
+            "are on other devices than exported",
+        ),
+        ([even], {"devices": jax.devices()[0]}, "devices must list"),
         ([even], {}, "argument 0 needs whole numbers as its shape"),
         ([even, like(VALUES[0, :3])], {}, "exported cannot be lowered"),
         ([jax.export.export(jax.jit(jnp.sin), platforms=["tpu"])(SPEC)], {}, "exported is for tpu, not cpu"),
@@ -199,3 +210,57 @@ def test_a_lapack_call_runs_in_a_process_that_never_lowered_one(tmp_path, monkey
     monkeypatch.setenv("JAX_PLATFORMS", "cpu")
     ran = finish([sys.executable, "-c", FRESH_PROCESS, name, tmp_path / "saved"])
     assert ran.stdout == "[[2.0, 0.0], [0.0, 2.0]]\n", ran.stderr
+
+
+def test_an_export_keeps_its_donations():
+    step = jax.jit(lambda unused, x, state: state + x, donate_argnums=2)
+    exported = jax.export.export(step, platforms=["cpu", "tpu"])(SPEC, SPEC, SPEC)
+    assert xrt.Program.from_export(exported).signature.donated == (2,)
+    assert xrt.Program.from_export(exported, donate=()).signature.donated == ()
+
+
+@CLIENTS
+def test_a_weakly_typed_spec_and_a_mesh_in_context(client):
+    half = VALUES.astype(jnp.bfloat16)
+    with jax.set_mesh(line().mesh):
+        program = xrt.Program.from_function(
+            jnp.multiply, jax.ShapeDtypeStruct((), "f4", weak_type=True), like(half)
+        )
+    (y,) = run(client, program, np.float32(2), half)
+    assert y.sharding == line()
+    np.testing.assert_array_equal(client.transfer_from_device(y), half + half, strict=True)
+
+
+@CLIENTS
+def test_a_module_with_a_dynamic_size_inside(client):
+    bounded = "tensor<?xf32, #stablehlo.bounds<4>>"
+    text = f"""func.func @main(%x: tensor<4xf32>, %n: tensor<i32>) -> tensor<f32> {{
+      %some = stablehlo.set_dimension_size %x, %n, dim = 0 : (tensor<4xf32>, tensor<i32>) -> {bounded}
+      %zero = stablehlo.constant dense<0.0> : tensor<f32>
+      %sum = stablehlo.reduce(%some init: %zero) applies stablehlo.add across dimensions = [0]
+        : ({bounded}, tensor<f32>) -> tensor<f32>
+      return %sum : tensor<f32>
+    }}"""
+    (total,) = run(client, xrt.Program.from_stablehlo(text), VALUES[0, :4], np.int32(3))
+    assert client.transfer_from_device(total) == 3
+
+
+def test_executables_that_would_serialize_without_their_code(tmp_path):
+    client = xrt.get_client("ifrt")
+    serialized = client.serialize(executable := client.compile(xrt.Program.from_function(jnp.cos, SPEC)))
+    assert client.serialize(client.deserialize(serialized)) == serialized
+    jax.config.update("jax_compilation_cache_dir", str(tmp_path))
+    try:
+        with pytest.raises(xrt.ProgramError, match="may come from jax_compilation_cache_dir"):
+            client.serialize(executable)
+    finally:
+        jax.config.update("jax_compilation_cache_dir", None)
+
+
+def test_an_output_with_a_layout_of_its_own_is_refused():
+    """The next raw execution would read it in the default one."""
+    transposed = Format(Layout((1, 0)), jax.sharding.make_single_device_sharding(jax.devices()[0]))
+    lowered = jax.jit(lambda x: (x,), out_shardings=transposed).lower(SPEC)
+    signature = xrt.Program.from_function(jnp.sin, SPEC).signature
+    with pytest.raises(xrt.ProgramError, match="gives an output a layout"):
+        xrt.Program("function", lowered, signature, [None])

@@ -12,7 +12,7 @@ from jax.sharding import AbstractMesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import xrt
-from xrt.runtime import execution
+from xrt.runtime import execution, moves
 
 
 @pytest.fixture(params=["pjrt", "ifrt"])
@@ -76,6 +76,8 @@ def test_no_fetch_goes_through_an_array_that_could_have_cached_one(client, monke
         (np.array(["a"]), 0, "array has dtype <U1"),
         (np.zeros(2, ">f4"), 0, "array has dtype >f4"),
         (np.zeros(2, "m8[s]"), 0, "array has dtype timedelta"),
+        (np.zeros(2, jnp.int4), 0, "array is int4; dtypes of less than a byte"),
+        (VALUES, line(order=(0, 0)), "lists a device twice"),
         (None, 0, "array has dtype object"),
         ([[1], [1, 2]], 0, "array is not an array"),
         (np.ma.masked_equal(VALUES, 1), 0, "array has a mask"),
@@ -177,9 +179,16 @@ def test_lengths_that_do_not_fit_a_dynamic_program(client):
     ]:
         with pytest.raises(xrt.ArgumentError, match=rf"argument 1 \(y\) {message}"):
             client.execute_replicated(executable, [x, y])
-    for function in (lambda x, _: x.reshape(-1), lambda x, _: x.T @ x, lambda x, _: x[:, 1:]):
+    for function in (
+        lambda x, _: x.reshape(-1),
+        lambda x, _: x.T @ x,
+        lambda x, _: x[:, 1:],
+        lambda x, _: x[:, :3],
+    ):
         with pytest.raises(xrt.ArgumentError, match=r"output 0 is .* to be cut back"):
             xrt.DynamicProgram(function, rows)
+    with pytest.raises(xrt.ArgumentError, match="cannot be traced at length 1; a larger `multiple`"):
+        xrt.DynamicProgram(lambda x, _: jax.lax.top_k(x, 5), rows)
     with pytest.raises(xrt.ArgumentError, match="they share one length"):
         xrt.DynamicProgram(lambda x, y, _: x, rows, wider)
     with pytest.raises(xrt.ArgumentError, match=r"a bucket of spec has shape .* does not divide"):
@@ -201,11 +210,11 @@ def test_the_cache_forgets_the_least_recently_used(client, monkeypatch):
 
 
 def test_counters_lose_nothing_between_threads(client):
-    executable = client.compile(xrt.Program.from_function(jnp.negative, like(VALUES)))
+    program = xrt.Program.from_function(jnp.negative, like(VALUES))
 
     def work():
         for _ in range(500):
-            client.execute(executable, [client.transfer_to_device(VALUES, jax.devices()[0])])
+            client.execute(client.compile(program), [client.transfer_to_device(VALUES, jax.devices()[0])])
 
     threads = [threading.Thread(target=work) for _ in range(4)]
     for thread in threads:
@@ -213,4 +222,27 @@ def test_counters_lose_nothing_between_threads(client):
     for thread in threads:
         thread.join()
     counted = client.metrics.snapshot()
-    assert [counted[name] for name in ("executions", "transfers_in", "live_handles")] == [2000, 2000, 0]
+    assert [counted[name] for name in ("executions", "transfers_in", "compiles", "live_handles")] == [
+        2000,
+        2000,
+        1,
+        0,
+    ]
+
+
+def test_a_kept_error_is_no_live_handle(client):
+    x = client.transfer_to_device(VALUES, line())
+    executable = client.compile(xrt.Program.from_function(jnp.add, x.spec, x.spec, donate=0))
+    errors = []
+    for mistake in (lambda: client.wait([x, None]), lambda: client.execute_replicated(executable, [x, x])):
+        with pytest.raises(xrt.ArgumentError) as caught:
+            mistake()
+        errors.append(caught.value)
+    assert client.metrics.snapshot()["live_handles"] == 1
+
+
+def test_a_broadcast_takes_few_rounds():
+    """Each round needs a buffer, so one for each device would not fit on a pod."""
+    source = xrt.get_client().transfer_to_device(VALUES, jax.devices()[0]).type
+    plan = moves.exchange(source, source._replace(sharding=line()), tuple(jax.devices()))
+    assert plan.program.stablehlo.count("collective_permute") == 1 + 2

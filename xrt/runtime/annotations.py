@@ -40,10 +40,16 @@ def partitions(module: ir.Module) -> int:
     return counts.pop() if counts else 1
 
 
+def donated(module: ir.Module) -> list[int]:
+    arguments = attributes_of(stablehlo.main_of(module), "arg_attrs")
+    return [at for at, attributes in enumerate(arguments) if any(key in attributes for key in _DONATIONS)]
+
+
 def take(module: ir.Module, devices: Sequence[Device]) -> Annotations:
     """Removes those on @main, since the caller's now stand there, and rewrites the rest for Shardy."""
     main = stablehlo.main_of(module)
-    arguments, results = _attributes(main, "arg_attrs"), _attributes(main, "res_attrs")
+    arguments, results = attributes_of(main, "arg_attrs"), attributes_of(main, "res_attrs")
+    donations = donated(module)
     inputs = [_sharding(module, attributes, devices) for attributes in arguments]
     outputs = [_sharding(module, attributes, devices) for attributes in results]
     # JAX has one order of devices for a whole program, where XLA lets each array have its own.
@@ -62,13 +68,12 @@ def take(module: ir.Module, devices: Sequence[Device]) -> Annotations:
     def reordered(found: list[Sharding | None], types: Sequence[Any]) -> list[Sharding | None]:
         return [item and _in_order(item, kind.rank, order) for item, kind in zip(found, types, strict=True)]
 
-    donated = [at for at, attributes in enumerate(arguments) if any(key in attributes for key in _DONATIONS)]
     return Annotations(
-        reordered(inputs, main.type.inputs), reordered(outputs, main.type.results), donated, order
+        reordered(inputs, main.type.inputs), reordered(outputs, main.type.results), donations, order
     )
 
 
-def _attributes(function: Any, name: str) -> list[Any]:
+def attributes_of(function: Any, name: str) -> list[Any]:
     if name in function.attributes:
         return list(ir.ArrayAttr(function.attributes[name]))
     return [{}] * len(function.type.inputs if name == "arg_attrs" else function.type.results)
@@ -82,7 +87,7 @@ def _all_operations(parent: Any) -> Iterator[Any]:
 
 def _gspmd_attributes(module: ir.Module) -> list[ir.Attribute]:
     main = stablehlo.main_of(module)
-    holders = [*_attributes(main, "arg_attrs"), *_attributes(main, "res_attrs")]
+    holders = [*attributes_of(main, "arg_attrs"), *attributes_of(main, "res_attrs")]
     holders += [operation.attributes for operation in _all_operations(module.operation)]
     return [attributes[_GSPMD] for attributes in holders if _GSPMD in attributes]
 

@@ -24,7 +24,7 @@ class ComputationClient(Execution):
         When data has to cross between hosts, every host calls it.
         """
         check_semantics(semantics)
-        check_live("data", data, self.metrics.ticket)
+        check_live("data", data, self.metrics)
         wanted = data.type._replace(sharding=shardings.as_sharding("target", target))
         shardings.check_divides("data", wanted.shape, wanted.sharding)
         began = perf_counter()

@@ -13,7 +13,7 @@ from jax.sharding import Sharding
 
 from xrt.runtime import shardings
 from xrt.runtime.errors import ArgumentError, HandleError
-from xrt.runtime.metrics import Ticket
+from xrt.runtime.metrics import Metrics, Ticket
 from xrt.runtime.shardings import Shape
 from xrt.runtime.unstable import Device
 
@@ -91,6 +91,8 @@ def device_dtype(name: str, given: Any) -> np.dtype[Any]:
     if not numeric or dtype in (np.longdouble, np.clongdouble) or dtype.kind == "m":
         hint = "; pass jax.random.key_data(key)" if str(given).startswith("key<") else ""
         raise ArgumentError(f"{name} has dtype {given}, which a handle cannot hold{hint}")
+    if jax.dtypes.itemsize_bits(dtype) < 8 and dtype.kind != "b":
+        raise ArgumentError(f"{name} is {dtype}; dtypes of less than a byte do not all survive JAX's moves")
     if canonical != dtype:
         raise ArgumentError(f"{name} is {dtype}, which JAX would narrow to {canonical}; convert it first")
     return dtype
@@ -181,10 +183,13 @@ _UNUSABLE = {
 }
 
 
-def check_live(name: str, data: object, ticket: Ticket) -> None:
+def check_live(name: str, data: object, owner: Metrics) -> None:
+    """Takes the ticket from its owner, since one in a traceback's frame would count as a live handle."""
     if not isinstance(data, Data):
         raise ArgumentError(f"{name} is a {type(data).__name__}, not a handle; use transfer_to_device")
     if data.ticket is None:
         raise HandleError(f"{name} {_UNUSABLE[data.ended]}")
-    if data.ticket is not ticket:
-        raise HandleError(f"{name} belongs to the {data.ticket.client} client, not this {ticket.client} one")
+    if data.ticket is not owner.ticket:
+        raise HandleError(
+            f"{name} belongs to the {data.ticket.client} client, not this {owner.ticket.client} one"
+        )

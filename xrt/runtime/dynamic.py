@@ -84,7 +84,7 @@ class DynamicProgram:
         function: Callable[..., Any],
         *specs: Any,
         out_shardings: Any = None,
-        donate: int | Collection[int] = (),
+        donate: int | Collection[int] | None = None,
     ) -> None:
         self._function, self._out_shardings = function, out_shardings
         self._leaves, self._tree = jax.tree.flatten(specs)
@@ -145,23 +145,30 @@ class DynamicProgram:
         return self._function(*jax.tree.unflatten(self._tree, leaves), length)
 
     def _output_axes(self) -> list[int | None]:
-        """Tracing at a second size shows which dimension of each output follows the bucket."""
-        large = self.buckets[-1]
-        other = self.buckets[-2] if len(self.buckets) > 1 else 2 * large
-        retraced = jax.tree.leaves(jax.eval_shape(self._masked, *self._specs(other)))
+        """Tracing at every size shows which dimension of each output follows the bucket."""
+        sizes = self.buckets if len(self.buckets) > 1 else [self.buckets[0], 2 * self.buckets[0]]
         axes: list[int | None] = []
-        for at, (ours, theirs) in enumerate(
-            zip(self.at_bucket(large).lowered.out_info, retraced, strict=True)
-        ):
-            sizes = dict(enumerate(zip(ours.shape, theirs.shape, strict=False)))
-            varying = [axis for axis, pair in sizes.items() if pair[0] != pair[1]]
-            if ours.ndim != theirs.ndim or [sizes[axis] for axis in varying] not in ([], [(large, other)]):
+        for at, shapes in enumerate(zip(*map(self._output_shapes, sizes), strict=True)):
+            by_axis = dict(enumerate(zip(*shapes, strict=False)))
+            varying = [axis for axis, lengths in by_axis.items() if len(set(lengths)) > 1]
+            follows = len(varying) <= 1 and all(list(by_axis[axis]) == sizes for axis in varying)
+            if not follows or len(set(map(len, shapes))) > 1:
                 raise ArgumentError(
-                    f"output {at} is {list(ours.shape)} at length {large} and {list(theirs.shape)} at "
-                    f"{other}; to be cut back, at most one dimension may vary, and it must equal the length"
+                    f"output {at} is {', '.join(map(str, shapes))} at the lengths {sizes}; "
+                    "to be cut back, at most one dimension may vary, and it must equal the length"
                 )
             axes.append(varying[0] if varying else None)
         return axes
+
+    def _output_shapes(self, bucket: int) -> list[tuple[int, ...]]:
+        try:
+            return [
+                leaf.shape for leaf in jax.tree.leaves(jax.eval_shape(self._masked, *self._specs(bucket)))
+            ]
+        except (TypeError, ValueError, IndexError) as error:
+            raise ArgumentError(
+                f"function cannot be traced at length {bucket}; a larger `multiple` avoids that: {error}"
+            ) from error
 
 
 @dataclass(frozen=True, eq=False)

@@ -12,7 +12,7 @@ from xrt.runtime.data import ArrayType, Data, check_live
 from xrt.runtime.errors import ArgumentError, HandleError
 from xrt.runtime.launch import Launch
 from xrt.runtime.lowering import Signature
-from xrt.runtime.metrics import Ticket
+from xrt.runtime.metrics import Metrics
 from xrt.runtime.program import Program
 from xrt.runtime.unstable import Device, LoadedExecutable
 from xrt.wording import plural
@@ -37,6 +37,8 @@ class Executable:
     loaded: Any  # In the form that the client prefers.
     raw: LoadedExecutable
     launch: Launch
+    # What it was loaded from. On CPU, serialising a loaded executable silently leaves out its code.
+    serialized: bytes | None = None
 
     @property
     def devices(self) -> tuple[Device, ...]:
@@ -67,7 +69,7 @@ def output_types(program: Program, raw: LoadedExecutable) -> tuple[ArrayType, ..
     known = list(dict.fromkeys(item.sharding for item in inputs))
     named = [item for item in (*known, *program.out_shardings) if isinstance(item, NamedSharding)]
     devices: Any = named[0].mesh if named else program.signature.devices
-    chosen = raw.get_output_shardings()
+    chosen, (memories, *_) = raw.get_output_shardings(), raw.get_output_memory_kinds()
     # Of two ways to write one sharding, the way of an input of the same shape is the likelier match.
     like = {item.shape: item.sharding for item in reversed(inputs)}
 
@@ -78,6 +80,7 @@ def output_types(program: Program, raw: LoadedExecutable) -> tuple[ArrayType, ..
             found = shardings.on_device(program.signature.devices[0])
         else:
             found = hlo_sharding.from_op_sharding(chosen[at], devices)
+        found = found.with_memory_kind(memories[at])
         return like[shape] if shape in like and shardings.same_placement(shape, like[shape], found) else found
 
     return tuple(
@@ -86,13 +89,13 @@ def output_types(program: Program, raw: LoadedExecutable) -> tuple[ArrayType, ..
     )
 
 
-def check_handles(names: Sequence[str], arguments: object, ticket: Ticket) -> None:
+def check_handles(names: Sequence[str], arguments: object, owner: Metrics) -> None:
     if not isinstance(arguments, list | tuple):
         raise ArgumentError(f"arguments must be a list of handles, found {type(arguments).__name__}")
     if len(arguments) != len(names):
         raise ArgumentError(f"the program takes {plural(len(names), 'argument')}, found {len(arguments)}")
     for name, data in zip(names, arguments, strict=True):
-        check_live(name, data, ticket)
+        check_live(name, data, owner)
 
 
 def check_type(name: str, found: ArrayType, expected: ArrayType) -> None:

@@ -1,7 +1,9 @@
 """The half of a client that compiles programs and runs them."""
 
+import threading
 from abc import abstractmethod
 from collections.abc import Sequence
+from dataclasses import replace
 from time import perf_counter
 from typing import Any, overload
 
@@ -14,7 +16,7 @@ from xrt.runtime.data import ArrayType, Data, Length
 from xrt.runtime.dynamic import DynamicExecutable, DynamicProgram
 from xrt.runtime.errors import ArgumentError, HandleError, ProgramError
 from xrt.runtime.executable import Executable
-from xrt.runtime.launch import Call, make_launch
+from xrt.runtime.launch import Call, donation_conflict, make_launch
 from xrt.runtime.lowering import Signature
 from xrt.runtime.program import Program
 from xrt.runtime.transfers import Transfers
@@ -28,6 +30,7 @@ class Execution(Transfers):
     def __init__(self) -> None:
         super().__init__()
         self._cache: dict[Program, Executable] = {}  # The least recently used comes first.
+        self._compiling = threading.Lock()
 
     @overload
     def compile(self, program: Program) -> Executable: ...
@@ -40,13 +43,14 @@ class Execution(Transfers):
             return DynamicExecutable(self, program, {})
         if not isinstance(program, Program):
             raise ArgumentError(f"program must be an xrt.Program, found {type(program).__name__}")
-        if executable := self._cache.pop(program, None):
-            self.metrics.add(cache_hits=1)
-        else:
-            executable = self._compile_anew(program)
-        self._cache[program] = executable
-        for oldest in list(self._cache)[:-CACHED_PROGRAMS]:
-            self._cache.pop(oldest, None)
+        with self._compiling:
+            if executable := self._cache.pop(program, None):
+                self.metrics.add(cache_hits=1)
+            else:
+                executable = self._compile_anew(program)
+            self._cache[program] = executable
+            if len(self._cache) > CACHED_PROGRAMS:
+                del self._cache[next(iter(self._cache))]
         return executable
 
     def execute_replicated(
@@ -82,7 +86,13 @@ class Execution(Transfers):
         self._check_executable(executable)
         if not isinstance(executable, Executable):
             raise ArgumentError("executable is of a DynamicProgram, which compiles as it goes")
-        code = self._serialize(executable.loaded)
+        if executable.serialized is not None:
+            return executable.serialized
+        try:
+            code = self._serialize(executable.loaded)
+        except jax.errors.JaxRuntimeError as error:
+            hint = "on CPU, one that sorts can only be serialised before it first runs"
+            raise ProgramError(f"executable cannot be serialised; {hint}: {error}") from error
         contents = executable.signature, executable.output_types, executable.needs_lapack, code
         return serialization.dump(self.name, executable.devices[0], contents)
 
@@ -94,7 +104,9 @@ class Execution(Transfers):
             loaded = self._deserialize(code, signature.devices)
         except jax.errors.JaxRuntimeError as error:
             raise ProgramError(f"serialized cannot be loaded here: {error}") from error
-        return self._executable(loaded, signature, outputs, needs_lapack)
+        return replace(
+            self._executable(loaded, signature, outputs, needs_lapack), serialized=bytes(serialized)
+        )
 
     @abstractmethod
     def _compile(self, program: Program) -> Any:
@@ -144,9 +156,11 @@ class Execution(Transfers):
         self, executable: Executable, arguments: Sequence[Data], into: Placeholders
     ) -> list[Data]:
         signature = executable.signature
-        checks.check_handles(signature.names, arguments, self.metrics.ticket)
+        checks.check_handles(signature.names, arguments, self.metrics)
         for name, data, expected in zip(signature.names, arguments, signature.inputs, strict=True):
             checks.check_type(name, data.type, expected)
+        if conflict := donation_conflict(signature, arguments):
+            raise HandleError(conflict)
         if into is not None:
             checks.check_placeholders(into, executable.output_types, self)
         outputs = executable.launch(list(map(self._retyped, arguments, signature.inputs)))
@@ -162,7 +176,7 @@ class Execution(Transfers):
 
     def _execute_dynamic(self, dynamic: DynamicExecutable, arguments: Sequence[Data]) -> list[Data]:
         program = dynamic.program
-        checks.check_handles(program.names, arguments, self.metrics.ticket)
+        checks.check_handles(program.names, arguments, self.metrics)
         length, bucket = program.length_of(arguments)
         if bucket not in dynamic.buckets:
             dynamic.buckets[bucket] = self.compile(program.at_bucket(bucket))

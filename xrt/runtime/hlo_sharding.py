@@ -1,7 +1,8 @@
 """Converts between JAX's shardings and XLA's, whose device numbers are positions in a list of devices."""
 
 import math
-from collections.abc import Sequence
+import re
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
@@ -9,6 +10,17 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 from xrt.runtime import shardings, unstable
 from xrt.runtime.errors import ArgumentError
 from xrt.runtime.unstable import Device, HloSharding, OpSharding
+
+_NUMBERS = r"\d{1,9}(?:,\d{1,9})*"
+_TEXT = re.compile(  # With spaces removed.
+    rf"""\{{(?: replicated | manual | unknown | maximaldevice=\d{{1,9}}
+        | devices=\[(?P<tiles>{_NUMBERS})\]
+          (?: (?P<devices>{_NUMBERS}) | <=\[(?P<iota>{_NUMBERS})\] (?:T\((?P<order>{_NUMBERS})\))? )
+          (?: last_tile_dim_replicate | last_tile_dims=\{{(?P<subgroups>[a-z,]+)\}} )?
+    ) (?:metadata=.*)? \}}""",
+    re.VERBOSE | re.ASCII,
+)
+_MOST_DEVICES = 2**24
 
 
 def to_op_sharding(sharding: Sharding, ndim: int, devices: Sequence[Device]) -> OpSharding:
@@ -42,6 +54,15 @@ def to_hlo_sharding(sharding: Sharding, ndim: int, devices: Sequence[Device]) ->
 
 
 def from_op_sharding(proto: OpSharding, devices: Sequence[Device] | Mesh) -> Sharding:
+    if type(proto) is not OpSharding or proto.type == OpSharding.Type.TUPLE:
+        raise ArgumentError(f"proto must be the OpSharding of one array, found {type(proto).__name__}")
+    if proto.type == OpSharding.Type.OTHER and proto.tile_assignment_dimensions:
+        fields = ("tile_assignment_dimensions", "tile_assignment_devices", "iota_reshape_dims")
+        tiles, numbers, iota = (list(getattr(proto, field)) for field in fields)
+        order = list(proto.iota_transpose_perm) or (
+            [-1] if iota else []
+        )  # Text may leave it out; a proto not.
+        _check_tiles("proto", tiles, numbers, iota, order, len(proto.last_tile_dims))
     try:
         hlo = HloSharding.from_proto(proto)
     except (TypeError, RuntimeError) as error:
@@ -79,13 +100,42 @@ def from_hlo_sharding(hlo: HloSharding | str, devices: Sequence[Device] | Mesh) 
 
 def parsed(hlo: HloSharding | str) -> HloSharding:
     try:
-        return unstable.as_tile_assignment(HloSharding.from_string(hlo) if isinstance(hlo, str) else hlo)
+        if isinstance(hlo, str):
+            _check_text(hlo)
+            hlo = HloSharding.from_string(hlo)
+        return unstable.as_tile_assignment(hlo)
     except (TypeError, RuntimeError) as error:
         raise ArgumentError(f"{hlo!r} is not an HloSharding: {str(error).splitlines()[0]}") from None
 
 
+def _check_text(text: str) -> None:
+    """XLA's parser aborts the process on some malformed shardings, so it sees only the plain forms."""
+    match = _TEXT.fullmatch("".join(text.split()))
+    if match is None:
+        raise ArgumentError(f"{text!r} is not an HloSharding of one array")
+    if match["tiles"]:
+        names = ("tiles", "devices", "iota", "order")
+        tiles, devices, iota, order = (
+            list(map(int, re.findall(r"\d+", match[name] or ""))) for name in names
+        )
+        _check_tiles(
+            repr(text), tiles, devices, iota, order, len(re.findall(r"\w+", match["subgroups"] or ""))
+        )
+
+
+def _check_tiles(
+    name: str, tiles: list[int], devices: list[int], iota: list[int], order: list[int], subgroups: int
+) -> None:
+    count = math.prod(iota) if iota else len(devices)
+    is_permutation = not order or sorted(order) == list(range(len(iota)))
+    is_sized = min(tiles + iota, default=0) > 0 and math.prod(tiles) == count < _MOST_DEVICES
+    if not (is_permutation and is_sized and len(set(devices)) == len(devices) and subgroups <= len(tiles)):
+        raise ArgumentError(f"{name} is not an HloSharding: its tiles and its devices do not match")
+
+
 def distinct(devices: Sequence[Device] | Mesh) -> list[Device]:
-    listed = list(devices.devices.flat if isinstance(devices, Mesh) else devices)
+    given = devices.devices.flat if isinstance(devices, Mesh) else devices
+    listed = list(given) if isinstance(given, Iterable) else []
     if not listed or len(set(listed)) != len(listed):
         raise ArgumentError("devices must list at least one device, and none twice")
     return listed
@@ -105,7 +155,7 @@ def _mesh_in_order(tiles: np.ndarray, devices: Sequence[Device]) -> Mesh | None:
             return None
         sizes.insert(0, size)
         tiles = tiles[::size]
-    return _mesh(devices, sizes)
+    return _mesh(devices, sizes or [1])
 
 
 def _spec_on(mesh: Mesh, tiles: np.ndarray) -> PartitionSpec | None:

@@ -11,6 +11,7 @@ from jax.stages import Compiled
 from xrt.runtime import shardings, unstable
 from xrt.runtime.client import ComputationClient
 from xrt.runtime.data import ArrayType
+from xrt.runtime.errors import ProgramError
 from xrt.runtime.launch import Call
 from xrt.runtime.program import Program
 from xrt.runtime.transfers import assembled, put_each
@@ -44,6 +45,11 @@ class IfrtClient(ComputationClient):
         return Call("function({})", {"function": unstable.compiled_call(loaded)})
 
     def _serialize(self, loaded: Compiled) -> object:
+        if jax.config.values["jax_compilation_cache_dir"] and self._raw(loaded).client.platform == "cpu":
+            raise ProgramError(
+                "executable may come from jax_compilation_cache_dir, and on CPU would then serialise "
+                "without its code; unset that, or use the pjrt client"
+            )
         return serialize_executable.serialize(loaded)
 
     def _deserialize(self, code: Any, devices: Sequence[Device]) -> Compiled:

@@ -11,7 +11,6 @@ from time import perf_counter
 from typing import Any
 
 from xrt.runtime.data import ArrayType, Data, interned
-from xrt.runtime.errors import HandleError
 from xrt.runtime.lowering import Signature
 from xrt.runtime.metrics import Metrics
 
@@ -27,7 +26,8 @@ def launch(arguments):
             return None
     except (AttributeError, TypeError, ValueError):
         return None
-    {claim}
+    if {conflict}:
+        return None
     began = clock()
     try:
         [{results}] = {call}
@@ -62,7 +62,7 @@ def make_launch(call: Call, signature: Signature, outputs: Sequence[ArrayType], 
     source = _LAUNCH.format(
         arguments=each("a{}", taken),
         mismatch=each(_MISMATCH, taken, " or ") or "False",
-        claim=f"claim([{each('a{}', taken)}])" if signature.donated else "",
+        conflict=f"conflict([{each('a{}', taken)}])" if signature.donated else "False",
         results=each("r{}", given),
         call=call.source.format(each("a{}.storage.packed" if call.box else "a{}.storage", taken)),
         donate=each("a{}.donate()", signature.donated, "; ") or "pass",
@@ -73,7 +73,7 @@ def make_launch(call: Call, signature: Signature, outputs: Sequence[ArrayType], 
         **{f"in{at}": interned(item) for at, item in enumerate(signature.inputs)},
         **{f"out{at}": interned(item) for at, item in enumerate(outputs)},
         **call.names,
-        "claim": functools.partial(_claim, signature),
+        "conflict": functools.partial(donation_conflict, signature),
         "clock": perf_counter,
         "metrics": metrics,
         "Box": call.box,
@@ -84,7 +84,7 @@ def make_launch(call: Call, signature: Signature, outputs: Sequence[ArrayType], 
     return launch
 
 
-def _claim(signature: Signature, arguments: list[Data]) -> None:
+def donation_conflict(signature: Signature, arguments: Sequence[Data]) -> str | None:
     """A buffer that is both donated and read fails on some devices, and leaves the others waiting."""
     passed = set(arguments)
     repeats = len(passed) < len(arguments)
@@ -95,4 +95,5 @@ def _claim(signature: Signature, arguments: list[Data]) -> None:
             for other_at, other in enumerate(arguments if repeats or len(shared & passed) > 1 else ()):
                 if other_at != at and other in shared:
                     names = signature.names
-                    raise HandleError(f"{names[at]} is donated, but shares its memory with {names[other_at]}")
+                    return f"{names[at]} is donated, but shares its memory with {names[other_at]}"
+    return None

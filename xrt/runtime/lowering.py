@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
-from jax.sharding import Sharding
+from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
 from xrt.runtime import shardings, unstable
 from xrt.runtime.data import ArrayType, array_type, device_dtype
@@ -41,8 +41,8 @@ def argument_names(function: Callable[..., Any], specs: Sequence[Any]) -> tuple[
     return tuple(f"argument {position}{path}" for position, path in enumerate(paths))
 
 
-def donated_leaves(specs: Sequence[Any], donate: int | Collection[int]) -> tuple[int, ...]:
-    positions = [donate] if isinstance(donate, int) else list(donate)
+def donated_leaves(specs: Sequence[Any], donate: int | Collection[int] | None) -> tuple[int, ...]:
+    positions = list(donate) if isinstance(donate, Collection) else [] if donate is None else [donate]
     for position in positions:
         if position not in range(len(specs)):
             raise ArgumentError(f"donate names argument {position!r}, but there are {len(specs)}, from 0")
@@ -61,6 +61,8 @@ def flat_shardings(out_shardings: Any) -> list[Sharding | None]:
 def home(placed: Iterable[tuple[str, Any]], fallback: Sharding | None = None) -> Sharding:
     """Where an argument with no sharding goes: on every device of those that have one."""
     given = [(name, shardings.as_sharding(f"the sharding of {name}", item)) for name, item in placed if item]
+    if not given and not fallback and not (mesh := jax.sharding.get_mesh()).empty:
+        return NamedSharding(mesh, PartitionSpec())
     if not given:
         return fallback or shardings.on_device(jax.local_devices()[0])
     first_name, first = given[0]
@@ -78,7 +80,7 @@ def lower(
     function: Callable[..., Any],
     specs: Sequence[Any],
     out_shardings: Any,
-    donate: int | Collection[int],
+    donate: int | Collection[int] | None,
     fallback: Sharding | None = None,
 ) -> tuple[jax.stages.Lowered, Signature, tuple[Sharding | None, ...]]:
     """Also returns each output's sharding, or None where the compiler is to choose."""
@@ -115,6 +117,8 @@ def lower(
             raise ArgumentError("function returns no array, so there is nothing to run")
         for at, (output, sharding) in enumerate(zip(outputs, wanted, strict=True)):
             found = jax.typeof(output)
+            if not isinstance(found, jax.core.ShapedArray) or found.sharding.spec.unreduced:
+                raise ArgumentError(f"output {at} is {found}, which a handle cannot hold")
             device_dtype(f"output {at}", found.dtype)
             shardings.check_divides(f"output {at}", found.shape, sharding or everywhere)
         return tuple(outputs)
@@ -125,6 +129,15 @@ def lower(
         donate_argnums=signature.donated,
         keep_unused=True,  # Raw execution passes every argument.
     )
-    with unstable.embedded_constants():
-        lowered = jitted.lower(*(item.spec for item in inputs))
+    placed = [item.spec.update(weak_type=leaf.weak_type) for item, leaf in zip(inputs, leaves, strict=True)]
+    try:
+        with unstable.embedded_constants():
+            lowered = jitted.lower(*placed)
+    except ValueError as error:
+        if "incompatible devices" not in str(error):
+            raise
+        raise ArgumentError(
+            f"the function uses other devices than the program's, {shardings.describe(everywhere)}; "
+            f"give a spec or an output a sharding on its mesh. {error}"
+        ) from error
     return lowered, signature, tuple(wanted)

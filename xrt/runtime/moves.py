@@ -4,7 +4,7 @@ import functools
 import itertools
 import math
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from operator import attrgetter
 from typing import Any
@@ -22,6 +22,8 @@ from xrt.runtime.shardings import Index, Shape
 from xrt.runtime.unstable import Device
 
 _AXIS = "carriers"
+_Place = tuple[Device, tuple[int, ...]]  # A device, and an offset in its shard.
+_Pairs = list[tuple[int, int]]  # The ranks of senders and their receivers.
 
 
 @functools.lru_cache(maxsize=256)
@@ -42,9 +44,20 @@ def local_sources(shape: Shape, have: Sharding, want: Sharding) -> dict[Device, 
 @functools.lru_cache(maxsize=64)
 def relayout(have: ArrayType, want: ArrayType) -> Program:
     """For one order of devices, where the compiler can choose the collectives."""
+    before, after = _automatic(have.sharding), _automatic(want.sharding)
+
+    def move(array: jax.Array) -> jax.Array:
+        bits = lax.with_sharding_constraint(_as_bits(array), before)
+        return jnp.asarray(lax.with_sharding_constraint(bits, after)).view(have.dtype)
+
     with jax.set_mesh(None):
-        spec = have._replace(sharding=_automatic(have.sharding)).spec
-        return Program.from_function(lambda array: array, spec, out_shardings=_automatic(want.sharding))
+        return Program.from_function(move, have._replace(sharding=before).spec, out_shardings=after)
+
+
+def _as_bits(array: jax.Array) -> jax.Array:
+    """The compiler may widen a narrow float on its way, which changes the bits of a NaN."""
+    is_narrow = jnp.issubdtype(array.dtype, jnp.floating) and array.dtype.itemsize < 4
+    return array.view(f"u{array.dtype.itemsize}") if is_narrow else array
 
 
 def _automatic(sharding: Sharding) -> Sharding:
@@ -78,17 +91,29 @@ def carriers(have: Sharding, want: Sharding) -> tuple[Device, ...]:
 def exchange(have: ArrayType, want: ArrayType, among: tuple[Device, ...]) -> Exchange:
     mesh, source, target = Mesh(np.array(among), (_AXIS,)), have.shard_shape, want.shard_shape
     block = tuple(map(math.gcd, source, target))
-    rounds = _rounds(_blocks(have, block), _blocks(want, block), among)
+    replicas = _replicas(want)
+    firsts = {group[0]: index for index, group in replicas.items()}
+    rounds = _rounds(
+        _blocks(shardings.placement(have.shape, have.sharding), block), _blocks(firsts, block), among
+    )
 
-    def move(shard: jax.Array) -> jax.Array:
-        rank, result = lax.axis_index(_AXIS), jnp.zeros(target, have.dtype)
-        for pairs, reads, writes, receives in rounds:
+    def move(given: jax.Array) -> jax.Array:
+        shard = _as_bits(given)
+        rank, result = lax.axis_index(_AXIS), jnp.zeros(target, shard.dtype)
+
+        def exchanged(sent: jax.Array, kept: jax.Array, pairs: _Pairs) -> jax.Array:
+            receives = np.isin(np.arange(len(among)), [receiver for _, receiver in pairs])
+            return lax.select(jnp.asarray(receives)[rank], lax.ppermute(sent, _AXIS, pairs), kept)
+
+        for pairs, reads, writes in rounds:
             sent = lax.dynamic_slice(shard, tuple(jnp.asarray(reads)[rank]), block)
             at = tuple(jnp.asarray(writes)[rank])
-            kept = lax.dynamic_slice(result, at, block)
-            arrived = lax.select(jnp.asarray(receives)[rank], lax.ppermute(sent, _AXIS, pairs), kept)
-            result = lax.dynamic_update_slice(result, arrived, at)
-        return result
+            arrived = exchanged(sent, lax.dynamic_slice(result, at, block), pairs)
+            # Without the barrier all rounds start at once, and each holds a buffer of its own.
+            shard, result = lax.optimization_barrier((shard, lax.dynamic_update_slice(result, arrived, at)))
+        for pairs in _doublings(list(replicas.values()), among):
+            result = lax.optimization_barrier(exchanged(result, result, pairs))
+        return result.view(have.dtype)
 
     # The shards lie end to end. Scalars cannot, so they pass as if they were replicas.
     spec = PartitionSpec(_AXIS) if source else PartitionSpec()
@@ -102,17 +127,29 @@ def exchange(have: ArrayType, want: ArrayType, among: tuple[Device, ...]) -> Exc
         )
 
 
-_Place = tuple[Device, tuple[int, ...]]  # A device, and an offset in its shard.
+def _replicas(array: ArrayType) -> dict[Index, list[Device]]:
+    groups = defaultdict(list)
+    for device, index in shardings.placement(array.shape, array.sharding).items():
+        groups[index].append(device)
+    return groups
 
 
-def _blocks(array: ArrayType, block: Shape) -> dict[tuple[int, ...], list[_Place]]:
+def _doublings(groups: Sequence[Sequence[Device]], among: Sequence[Device]) -> Iterator[_Pairs]:
+    """Spreads each shard from the first of its replicas. Every one that has it sends it on."""
+    ranks, replicas = {device: rank for rank, device in enumerate(among)}, len(groups[0])
+    for filled in (2**power for power in range((replicas - 1).bit_length())):
+        senders = range(min(filled, replicas - filled))
+        yield [(ranks[group[at]], ranks[group[at + filled]]) for group in groups for at in senders]
+
+
+def _blocks(held: Mapping[Device, Index], block: Shape) -> dict[tuple[int, ...], list[_Place]]:
     """Every place that has each block, by the block's global offset."""
 
     def corners(index: Index) -> Any:
         return itertools.product(*(range(*span, step) for span, step in zip(index, block, strict=True)))
 
     places = defaultdict(list)
-    for device, index in shardings.placement(array.shape, array.sharding).items():
+    for device, index in held.items():
         for corner in corners(index):
             offset = tuple(at - start for at, (start, _) in zip(corner, index, strict=True))
             places[corner].append((device, offset))
@@ -123,10 +160,10 @@ def _rounds(
     held: dict[tuple[int, ...], list[_Place]],
     wanted: dict[tuple[int, ...], list[_Place]],
     among: Sequence[Device],
-) -> list[tuple[list[tuple[int, int]], np.ndarray, np.ndarray, np.ndarray]]:
+) -> list[tuple[_Pairs, np.ndarray, np.ndarray]]:
     """In a round, a device sends at most one block and receives at most one.
 
-    A round is its pairs of ranks, then for each rank: where it reads, where it writes, and whether it does.
+    A round is its pairs, then where each rank reads, and where it writes.
     """
     ranks = {device: rank for rank, device in enumerate(among)}
     rounds: list[Any] = []
@@ -146,10 +183,10 @@ def _rounds(
             turn = (~busy & (busy + 1)).bit_length() - 1
             if turn == len(rounds):
                 offsets = np.zeros((len(among), len(corner)), np.int32)
-                rounds.append(([], offsets, offsets.copy(), np.zeros(len(among), bool)))
-            pairs, reads, writes, receives = rounds[turn]
+                rounds.append(([], offsets, offsets.copy()))
+            pairs, reads, writes = rounds[turn]
             pairs.append((ranks[sender], ranks[receiver]))
-            reads[ranks[sender]], writes[ranks[receiver]], receives[ranks[receiver]] = read, write, True
+            reads[ranks[sender]], writes[ranks[receiver]] = read, write
             sent[sender] += 1
             sending[sender] |= 1 << turn
             receiving[receiver] |= 1 << turn

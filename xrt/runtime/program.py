@@ -2,12 +2,13 @@
 the same module."""
 
 import hashlib
+import re
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, Self
 
 import jax
 import numpy as np
-from jax.extend.mlir import refine_polymorphic_shapes
+from jax.extend.mlir import deserialize_portable_artifact, refine_polymorphic_shapes
 from jax.interpreters import mlir
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 
@@ -32,9 +33,11 @@ class Program:
         self.lowered, self.signature = lowered, signature
         self.stablehlo: str = lowered.as_text()
         stablehlo.refuse_host_calls(source, self.stablehlo)
-        entry = stablehlo.main_of(lowered.compiler_ir()).type
-        if (len(entry.inputs), len(entry.results)) != (len(signature.inputs), len(outputs)):
+        main = stablehlo.main_of(lowered.compiler_ir())
+        if (len(main.type.inputs), len(main.type.results)) != (len(signature.inputs), len(outputs)):
             raise ProgramError(f"{source} has effects, such as on a jax.Ref, which a program cannot have")
+        if re.search(r'mhlo\.layout_mode = "(?!default)', str(annotations.attributes_of(main, "res_attrs"))):
+            raise ProgramError(f"{source} gives an output a layout, and a handle has only the default one")
         # None where the compiler chooses. On a mesh of explicit axes, tracing has already chosen.
         self.out_shardings: tuple[Sharding | None, ...] = tuple(
             given or traced.sharding for given, traced in zip(outputs, lowered.out_info, strict=True)
@@ -52,7 +55,7 @@ class Program:
         """The module as a raw compiler takes it."""
         module: Any = self.lowered.compiler_ir()
         bytecode = mlir.module_to_bytecode(module)
-        if stablehlo.has_symbolic_shapes(self.stablehlo):
+        if unstable.has_symbolic_shapes(self.lowered):
             # An export keeps them inside, though its arguments are now known.
             bytecode = refine_polymorphic_shapes(bytecode, enable_shardy=True)
         return bytecode
@@ -63,7 +66,7 @@ class Program:
         function: Callable[..., Any],
         *specs: Any,
         out_shardings: Any = None,
-        donate: int | Collection[int] = (),
+        donate: int | Collection[int] | None = None,
     ) -> Self:
         """Each spec is a `jax.ShapeDtypeStruct` or a pytree of them. The program takes and returns leaves.
 
@@ -81,11 +84,11 @@ class Program:
         *specs: jax.ShapeDtypeStruct,
         devices: Sequence[Device] | None = None,
         out_shardings: Any = None,
-        donate: int | Collection[int] = (),
+        donate: int | Collection[int] | None = None,
     ) -> Self:
         """Takes an `Exported` or its serialised form. Symbolic shapes need specs, one for each leaf."""
         artifact = _as_exported(exported)
-        order = _devices("exported", artifact.nr_devices, specs, devices)
+        order = _devices("exported", artifact.nr_devices, specs, out_shardings, devices)
         if order[0].platform not in [{"cuda": "gpu"}.get(name, name) for name in artifact.platforms]:
             raise ProgramError(f"exported is for {', '.join(artifact.platforms)}, not {order[0].platform}")
 
@@ -101,7 +104,9 @@ class Program:
             return artifact.call(*arguments, **keywords)
 
         outputs = given if out_shardings is None else out_shardings
-        return cls._foreign("exported", call, inputs, outputs, donate, order)
+        return cls._foreign(
+            "exported", call, inputs, outputs, _donated(artifact) if donate is None else donate, order
+        )
 
     @classmethod
     def from_stablehlo(
@@ -119,7 +124,9 @@ class Program:
             entry = stablehlo.main_of(parsed).type
             taken = [stablehlo.spec_of(f"argument {at}", kind) for at, kind in enumerate(entry.inputs)]
             given = [stablehlo.spec_of(f"output {at}", kind) for at, kind in enumerate(entry.results)]
-            own = annotations.take(parsed, _devices("module", annotations.partitions(parsed), specs, devices))
+            own = annotations.take(
+                parsed, _devices("module", annotations.partitions(parsed), specs, out_shardings, devices)
+            )
             call = stablehlo.as_function(parsed, given)
         for at, output in enumerate(given):
             device_dtype(f"output {at}", output.dtype)
@@ -146,11 +153,14 @@ class Program:
         everywhere = NamedSharding(Mesh(np.array(devices), ("x",)), PartitionSpec())
         fallback = everywhere if len(devices) > 1 else shardings.on_device(devices[0])
         try:
-            return cls(source, *lowering.lower(call, inputs, out_shardings, donate, fallback))
+            program = cls(source, *lowering.lower(call, inputs, out_shardings, donate, fallback))
         except ArgumentError:
             raise
         except (ValueError, TypeError, RuntimeError) as error:
             raise ProgramError(f"{source} cannot be lowered: {error}") from error
+        if set(program.signature.devices) != set(devices):
+            raise ArgumentError(f"the shardings given are on other devices than {source} is to run on")
+        return program
 
 
 def _as_exported(exported: object) -> jax.export.Exported:
@@ -171,6 +181,15 @@ def _as_exported(exported: object) -> jax.export.Exported:
     return artifact
 
 
+def _donated(artifact: jax.export.Exported) -> list[int]:
+    """Its module has arguments of JAX's own first, and lacks those that are not used."""
+    kept = list(artifact.module_kept_var_idx)
+    with mlir.make_ir_context():
+        module = deserialize_portable_artifact(artifact.mlir_module_serialized)
+        hidden = len(stablehlo.main_of(module).type.inputs) - len(kept)
+        return [kept[at - hidden] for at in annotations.donated(module)]
+
+
 def _exported_sharding(recorded: Any, devices: Sequence[Device]) -> Sharding | None:
     """An artifact records the axes of its meshes, but no devices."""
     if recorded is None:
@@ -185,12 +204,12 @@ def _exported_sharding(recorded: Any, devices: Sequence[Device]) -> Sharding | N
 
 
 def _devices(
-    source: str, needed: int, specs: Sequence[Any], devices: Sequence[Device] | None
+    source: str, needed: int, specs: Sequence[Any], out_shardings: Any, devices: Sequence[Device] | None
 ) -> tuple[Device, ...]:
     """A program for one device can be partitioned over any number."""
-    sharded = [spec.sharding for spec in specs if getattr(spec, "sharding", None) is not None]
-    if devices is None and sharded:
-        devices = shardings.device_order(shardings.as_sharding("the sharding of a spec", sharded[0]))
+    placed = [getattr(spec, "sharding", None) for spec in specs] + lowering.flat_shardings(out_shardings)
+    if devices is None and (first := next(filter(None, placed), None)):
+        devices = shardings.device_order(shardings.as_sharding("the sharding of a spec", first))
     elif devices is None:
         devices = jax.devices() if needed > 1 else jax.local_devices()[:1]
     order = tuple(hlo_sharding.distinct(devices))

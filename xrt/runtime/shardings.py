@@ -21,6 +21,8 @@ def as_sharding(name: str, target: object) -> Sharding:
     if isinstance(target, NamedSharding):
         if not isinstance(target.mesh, Mesh):
             raise ArgumentError(f"{name} has an abstract mesh, which names no devices")
+        if len(target.device_set) != target.mesh.size:
+            raise ArgumentError(f"{name} has a mesh that lists a device twice")
         if target.spec.unreduced or PartitionSpec.UNCONSTRAINED in target.spec.partitions:
             raise ArgumentError(f"{name} has {target.spec}, which does not say what each device holds")
         return target

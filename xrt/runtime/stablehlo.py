@@ -23,9 +23,11 @@ _COLLECTIVE = re.compile(
     r"stablehlo\.(all_\w+|collective_\w+|reduce_scatter|partition_id|replica_id|send|recv)"
 )
 _OLD_MANUAL_SHARDING = re.compile(r"SPMDFullToShardShape|SPMDShardToFullShape|@xla\.sdy\.\w+")
+_CALLEE_ATTRIBUTES = ("callee", "decomposition", "called_computations", "called_computation", "computation")
 _DTYPES = (
-    *("bool", "int4", "int8", "int16", "int32", "int64", "uint4", "uint8", "uint16", "uint32", "uint64"),
-    *("float8_e4m3fn", "float8_e5m2", "bfloat16", "float16", "float32", "float64", "complex64", "complex128"),
+    *("bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"),
+    *(name for name in dir(jnp) if name.startswith("float8_")),
+    *("bfloat16", "float16", "float32", "float64", "complex64", "complex128"),
 )
 
 
@@ -111,8 +113,10 @@ def _check_calls(
         name = operation.operation.name
         if automatic and _COLLECTIVE.fullmatch(name):
             raise ProgramError(f"module has {name} outside a manual computation, such as shard_map makes")
-        if name == "func.call":
-            if (callee := operation.callee.value) in stack:
+        for callee in _callees(operation):
+            if callee not in functions:
+                raise ProgramError(f"module calls @{callee} and does not define it")
+            if callee in stack:
                 raise ProgramError(f"module calls @{callee} recursively")
             _check_calls(functions, [*stack, callee], partitioned=automatic, checked=checked)
         pending += [
@@ -121,14 +125,16 @@ def _check_calls(
     checked.add((stack[-1], partitioned))
 
 
+def _callees(operation: Any) -> list[str]:
+    named = [operation.attributes[key] for key in _CALLEE_ATTRIBUTES if key in operation.attributes]
+    listed = [item for found in named for item in (found if isinstance(found, ir.ArrayAttr) else [found])]
+    return [item.value for item in listed if isinstance(item, ir.FlatSymbolRefAttr)]
+
+
 def refuse_host_calls(name: str, text: str) -> None:
     """A raw executable has no Python function to call, and crashes."""
     if found := _HOST_CALL.search(text):
         raise ProgramError(f"{name} calls back to the host ({found[0]}), which a program cannot do")
-
-
-def has_symbolic_shapes(text: str) -> bool:
-    return re.search(r"tensor<[\dx]*\?|@shape_assertion", text) is not None
 
 
 def needs_lapack(text: str) -> bool:

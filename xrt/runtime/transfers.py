@@ -60,7 +60,9 @@ class Transfers(ABC):
 
     def transfer_from_device(self, data: Data) -> np.ndarray:
         """Copies the whole array into new host memory. It is never a view or a cached fetch."""
-        check_live("data", data, self.metrics.ticket)
+        check_live("data", data, self.metrics)
+        if data.dtype.itemsize >= 8:  # 64-bit mode may have ended since it was made.
+            device_dtype("data", data.dtype)
         held = shardings.local_placement(data.type.shape, data.sharding)
         parts = {index: device for device, index in reversed(list(held.items()))}
         if len(parts) < len(set(shardings.placement(data.type.shape, data.sharding).values())):
@@ -77,7 +79,7 @@ class Transfers(ABC):
 
     def get_shards(self, data: Data) -> dict[Device, Data]:
         """This host's shards, which share the array's memory. They include any padding."""
-        check_live("data", data, self.metrics.ticket)
+        check_live("data", data, self.metrics)
         shards = {}
         for device, buffer in self._buffers(data).items():
             shards[device] = self._joined([buffer], data.type.shard_on(device))
@@ -95,7 +97,7 @@ class Transfers(ABC):
         sharding = shardings.as_sharding("sharding", sharding)
         found: dict[Device, Data] = {}
         for key, shard in shards.items() if isinstance(shards, Mapping) else enumerate(shards):
-            check_live(f"shards[{key}]", shard, self.metrics.ticket)
+            check_live(f"shards[{key}]", shard, self.metrics)
             device, *others = shard.sharding.device_set
             if others or device in found or (isinstance(shards, Mapping) and device != key):
                 raise ArgumentError(f"shards[{key}] must be alone on its own device, found {shard!r}")
@@ -116,7 +118,7 @@ class Transfers(ABC):
     def delete(self, data: Data) -> None:
         """Ends the handle. Handles that share its memory keep it. Deleting twice does nothing."""
         if not isinstance(data, Data) or data.ticket is not None:
-            check_live("data", data, self.metrics.ticket)
+            check_live("data", data, self.metrics)
         if data.state != "donated":
             data.end("deleted")
 
@@ -155,14 +157,13 @@ class Transfers(ABC):
         """One object that stands for all the buffers."""
 
     def _all_live(self, data: Data | Iterable[Data]) -> list[Data]:
-        ticket = self.metrics.ticket
         if isinstance(data, Data) or not isinstance(data, Iterable):
-            check_live("data", data, ticket)
+            check_live("data", data, self.metrics)
             return [data]
         handles = list(data)
         for at, handle in enumerate(handles):
-            if type(handle) is not Data or handle.ticket is not ticket:
-                check_live(f"data[{at}]", handle, ticket)
+            if type(handle) is not Data or handle.ticket is not self.metrics.ticket:
+                check_live(f"data[{at}]", handle, self.metrics)
         return handles
 
     def _buffers(self, data: Data) -> dict[Device, jax.Array]:

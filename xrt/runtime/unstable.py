@@ -121,6 +121,11 @@ def inline_module(context: mlir.LoweringRuleContext, bytecode: bytes) -> Any:
     return outer.symbol_table[name]
 
 
+def has_symbolic_shapes(lowered: jax.stages.Lowered) -> bool:
+    computation: Any = lowered._lowering
+    return bool(computation.compile_args["shape_poly_state"].uses_dim_vars)
+
+
 def load_lapack() -> None:
     """JAX does this as it lowers. A program that was lowered elsewhere would call a null pointer."""
     linalg.initialize_lapack()

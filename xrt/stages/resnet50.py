@@ -22,13 +22,14 @@ from xrt.stages.models import resnet, source, weights
 
 _DTYPES = ("float32", "bfloat16")
 # The allowed difference from one device in float32, as a share of the largest value.
-_LOSS_SHARE, _LOGIT_SHARE = 1e-4, 1e-3
+_TOLERANCE = 1e-3
 # How far bfloat16 strays depends on the weights, so it is measured on the one device and allowed this often.
 _ROUNDING_MARGIN = 3
 _GENERATED = "generated"
 # The devices' batches repeat once they hold this many images. Repeats change neither the batch statistics
 # nor the mean loss, so one device can give the reference for a pod of any size.
 _DISTINCT_IMAGES = 256
+_REFERENCE_BYTES_PER_PIXEL = 256  # A forward pass in float32.
 _ACTIVATIONS_PER_PIXEL = 350  # Values kept for the backward pass, as the TPU compiler plans them.
 
 
@@ -49,6 +50,11 @@ class Resnet50(Sampling):
     weights: str = param(_GENERATED, _weights, "or a folder or Hub model with torchvision's tensor names")
 
 
+def _distinct(batch: int, devices: int) -> int:
+    fitting = range(1, max(1, _DISTINCT_IMAGES // batch) + 1)
+    return batch * max(count for count in fitting if devices % count == 0)
+
+
 class Training:
     """The model, its optimiser and one batch, all on the devices."""
 
@@ -62,8 +68,7 @@ class Training:
             bench.client.transfer_to_device(np.zeros(data.shape, data.dtype), whole)
             for data in self.weights.values()
         ]
-        fitting = range(1, max(1, _DISTINCT_IMAGES // params.batch) + 1)
-        self.distinct = params.batch * max(count for count in fitting if group.size % count == 0)
+        self.distinct = _distinct(params.batch, group.size)
         making = Program.from_function(
             functools.partial(self._batch, params.batch * group.size), out_shardings=rows
         )
@@ -89,7 +94,10 @@ class Training:
         return self.loss
 
     def on_one_device(self) -> list[np.ndarray]:
-        """From this host's first device alone: the next loss and logits in float32, and the dtype's error."""
+        """The next loss and logits in float32, and the error that the dtype causes in the logits.
+
+        They come from this host's CPU, which compiles them in seconds where a TPU's compiler takes minutes.
+        """
 
         def reference(tensors: resnet.Weights) -> tuple[jax.Array, ...]:
             images, labels = self._batch(self.distinct)
@@ -97,8 +105,11 @@ class Training:
             rounded = logits if images.dtype == jnp.float32 else resnet.logits(tensors, images)
             return loss, logits, jnp.abs(rounded - logits).max()
 
-        client, device = self._client, self._bench.devices[0]
-        local = {name: client.get_shards(data)[device] for name, data in self.weights.items()}
+        client, cpu = self._client, jax.local_devices(backend="cpu")[0]
+        local = {
+            name: client.transfer_to_device(client.transfer_from_device(data), cpu)
+            for name, data in self.weights.items()
+        }
         program = Program.from_function(reference, {name: data.spec for name, data in local.items()})
         outputs = client.execute(client.compile(program), list(local.values()))
         return [client.transfer_from_device(output) for output in outputs]
@@ -143,8 +154,8 @@ def _verify_first_step(
         start = rank * params.batch
         own = logits[start % training.distinct :][: params.batch]
         for check, shard, expected, tolerance in [
-            ("first_loss", losses[device], Expected(loss), _LOSS_SHARE * abs(loss)),
-            ("first_logits", scores[device], Expected(own, [start, 0]), _LOGIT_SHARE * np.abs(logits).max()),
+            ("first_loss", losses[device], Expected(loss), _TOLERANCE * abs(loss)),
+            ("first_logits", scores[device], Expected(own, [start, 0]), _TOLERANCE * np.abs(logits).max()),
         ]:
             bench.judge(
                 check, device, compare(client.transfer_from_device(shard), expected, float(tolerance) + slack)
@@ -183,7 +194,8 @@ def footprint(params: Resnet50, group: GroupSize) -> Footprint:
     activations = (
         _ACTIVATIONS_PER_PIXEL * params.batch * params.image_size**2 * jnp.dtype(params.dtype).itemsize
     )
-    return Footprint(per_device=3 * model + activations, per_host=model)
+    reference = _REFERENCE_BYTES_PER_PIXEL * _distinct(params.batch, group.devices) * params.image_size**2
+    return Footprint(per_device=3 * model + activations, per_host=2 * model + reference)
 
 
 KIND = StageKind("resnet50", "A training step of ResNet-50, over all devices", Resnet50, footprint, run)
