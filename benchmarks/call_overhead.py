@@ -52,7 +52,9 @@ def main() -> None:
     )
     print("| Devices | Arrays | `jit`, µs | pjrt / `jit` | ifrt / `jit` |\n|---|---|---|---|---|")
     missed = []
-    for devices, (arrays, calls) in itertools.product(sorted({1, jax.device_count()}), [(1, 200), (300, 5)]):
+    for devices, (arrays, calls) in itertools.product(
+        sorted({1, 2, jax.device_count()}), [(1, 200), (300, 5)]
+    ):
         sharding = NamedSharding(Mesh(np.array(jax.devices()[:devices]), ("x",)), PartitionSpec("x"))
         rivals = {name: through_client(name, sharding, arrays, calls) for name in ("pjrt", "ifrt")}
         seconds = interleave({"jit": through_jit(sharding, arrays, calls), **rivals}, ROUNDS)
