@@ -264,3 +264,9 @@ def test_an_output_with_a_layout_of_its_own_is_refused():
     signature = xrt.Program.from_function(jnp.sin, SPEC).signature
     with pytest.raises(xrt.ProgramError, match="gives an output a layout"):
         xrt.Program("function", lowered, signature, [None])
+
+
+def test_one_program_serves_both_clients():
+    program = xrt.Program.from_function(jnp.cumsum, like(VALUES[0], line("x")))
+    for client in (xrt.get_client("ifrt"), xrt.get_client("pjrt")):
+        assert client.transfer_from_device(run(client, program, VALUES[0])[0])[-1] == 66

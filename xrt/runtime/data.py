@@ -48,7 +48,7 @@ class ArrayType(NamedTuple):
         return self.sharding.shard_shape(self.shape)
 
     def shard_on(self, device: Device) -> "ArrayType":
-        return ArrayType(self.shard_shape, self.dtype, shardings.on_device(device, self.sharding.memory_kind))
+        return _shard_on(self, device)
 
     def __str__(self) -> str:
         return written(self.true_shape, self.dtype)
@@ -58,6 +58,12 @@ class ArrayType(NamedTuple):
 def interned(array: ArrayType) -> ArrayType:
     """The one object for equal types, which a launch can then compare by identity."""
     return array
+
+
+@functools.lru_cache(maxsize=4096)
+def _shard_on(array: ArrayType, device: Device) -> ArrayType:
+    sharding = shardings.on_device(device, array.sharding.memory_kind)
+    return interned(ArrayType(array.shard_shape, array.dtype, sharding))
 
 
 def resized(shape: Shape, axis: int, size: int) -> Shape:
@@ -83,19 +89,25 @@ def array_type(name: str, shape: Iterable[int], dtype: Any, sharding: Sharding) 
 def device_dtype(name: str, given: Any) -> np.dtype[Any]:
     try:
         dtype: np.dtype[Any] = np.dtype(given)
-        canonical = jax.dtypes.canonicalize_dtype(dtype)
-        jax.core.ShapedArray((), dtype)
-        numeric = dtype.isnative and (jnp.issubdtype(dtype, jnp.number) or dtype.kind == "b")
+        bits = _bits_on_device(dtype)
     except (TypeError, ValueError):
-        numeric = False
-    if not numeric or dtype in (np.longdouble, np.clongdouble) or dtype.kind == "m":
+        bits = None
+    if bits is None:
         hint = "; pass jax.random.key_data(key)" if str(given).startswith("key<") else ""
         raise ArgumentError(f"{name} has dtype {given}, which a handle cannot hold{hint}")
-    if jax.dtypes.itemsize_bits(dtype) < 8 and dtype.kind != "b":
+    if bits < 8:
         raise ArgumentError(f"{name} is {dtype}; dtypes of less than a byte do not all survive JAX's moves")
-    if canonical != dtype:
-        raise ArgumentError(f"{name} is {dtype}, which JAX would narrow to {canonical}; convert it first")
+    if bits >= 64 and (narrowed := jax.dtypes.canonicalize_dtype(dtype)) != dtype:
+        raise ArgumentError(f"{name} is {dtype}, which JAX would narrow to {narrowed}; convert it first")
     return dtype
+
+
+@functools.cache  # Every timed transfer asks.
+def _bits_on_device(dtype: np.dtype[Any]) -> int | None:
+    if dtype.kind == "b":
+        return 8
+    is_foreign = not dtype.isnative or dtype.kind == "m" or dtype in (np.longdouble, np.clongdouble)
+    return None if is_foreign or not jnp.issubdtype(dtype, jnp.number) else jax.dtypes.itemsize_bits(dtype)
 
 
 class Data:

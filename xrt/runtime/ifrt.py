@@ -30,7 +30,8 @@ class IfrtClient(ComputationClient):
         return unstable.buffers_of(storage)
 
     def _join(self, buffers: Sequence[jax.Array], wanted: ArrayType) -> jax.Array:
-        return assembled(buffers, wanted)
+        is_whole = len(buffers) == 1 and buffers[0].sharding == wanted.sharding
+        return buffers[0] if is_whole else assembled(buffers, wanted)
 
     def _whole(self, storage: jax.Array) -> jax.Array:
         return storage

@@ -79,6 +79,13 @@ def local_placement(shape: Shape, sharding: Sharding) -> Mapping[Device, Index]:
 
 
 @functools.lru_cache(maxsize=1024)
+def local_cover(shape: Shape, sharding: Sharding) -> Mapping[Index, Device] | None:
+    """One of this host's devices for each part of the array. None if some part is only on other hosts."""
+    parts = {index: device for device, index in reversed(list(local_placement(shape, sharding).items()))}
+    return parts if len(parts) == len(set(placement(shape, sharding).values())) else None
+
+
+@functools.lru_cache(maxsize=1024)
 def same_placement(shape: Shape, first: Sharding, second: Sharding) -> bool:
     """Whether every device holds the same part under both, however their meshes are written."""
     return first.memory_kind == second.memory_kind and placement(shape, first) == placement(shape, second)

@@ -61,11 +61,9 @@ class Transfers(ABC):
     def transfer_from_device(self, data: Data) -> np.ndarray:
         """Copies the whole array into new host memory. It is never a view or a cached fetch."""
         check_live("data", data, self.metrics)
-        if data.dtype.itemsize >= 8:  # 64-bit mode may have ended since it was made.
-            device_dtype("data", data.dtype)
-        held = shardings.local_placement(data.type.shape, data.sharding)
-        parts = {index: device for device, index in reversed(list(held.items()))}
-        if len(parts) < len(set(shardings.placement(data.type.shape, data.sharding).values())):
+        device_dtype("data", data.dtype)  # 64-bit mode may have ended since it was made.
+        parts = shardings.local_cover(data.type.shape, data.sharding)
+        if parts is None:
             raise ArgumentError(
                 f"data has {shardings.describe(data.sharding)}, so part of it is on other hosts only; "
                 "fetch get_shards(data), or have every host reshard it"

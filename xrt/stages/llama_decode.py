@@ -197,9 +197,8 @@ def footprint(params: LlamaDecode, group: GroupSize) -> Footprint:
     ]
     share = params.batch * length / split.mesh_shape[0]
     cache = 2 * config.layers * config.kv_heads * config.head_size * share
-    scores = (
-        2 * 4 * config.heads * length * share
-    )  # Of the full prefix, in float32, before and after softmax.
+    # Of the full prefix, in float32, before and after softmax.
+    scores = 2 * 4 * config.heads * length * share
     staged = 0 if params.model in PRESETS else 4 * max(shards) * group.devices_per_host
     return Footprint(per_device=round(itemsize * (sum(shards) + cache) + scores), per_host=staged)
 

@@ -23,7 +23,7 @@ from xrt.stages.models import resnet, source, weights
 _DTYPES = ("float32", "bfloat16")
 # The allowed difference from one device in float32, as a share of the largest value.
 _TOLERANCE = 1e-3
-# How far bfloat16 strays depends on the weights, so it is measured on the one device and allowed this often.
+# How far bfloat16 strays depends on the weights, so it is measured, and this multiple of it allowed.
 _ROUNDING_MARGIN = 3
 _GENERATED = "generated"
 # The devices' batches repeat once they hold this many images. Repeats change neither the batch statistics
@@ -87,10 +87,8 @@ class Training:
         """Returns the loss, without waiting."""
         arguments = [*self.weights.values(), *self._velocity, *self._examples]
         *state, self.loss, self.logits = self._client.execute_replicated(self._step, arguments)
-        self.weights, self._velocity = (
-            dict(zip(self.weights, state, strict=False)),
-            state[len(self.weights) :],
-        )
+        self.weights = dict(zip(self.weights, state, strict=False))
+        self._velocity = state[len(self.weights) :]
         return self.loss
 
     def on_one_device(self) -> list[np.ndarray]:

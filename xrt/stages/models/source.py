@@ -71,17 +71,13 @@ class Source:
             return Path(optional("huggingface_hub").hf_hub_download(self.name, name, revision=self.version))
         except errors.RemoteEntryNotFoundError:
             return None
-        except errors.LocalEntryNotFoundError as error:
+        except (errors.LocalEntryNotFoundError, errors.HfHubHTTPError, errors.HFValidationError) as error:
             # Offline, a model in several files has no `model.safetensors` to find.
             if name == _WEIGHTS and self._is_cached(_INDEX):
                 return None
+            cause = str(error.__cause__ or error).strip().partition("\n")[0]
             raise ValueError(
-                f"{self.name} is not a folder, and the Hub cannot be reached for its {name}"
-            ) from error
-        except (errors.HfHubHTTPError, errors.HFValidationError) as error:
-            cause = str(error).strip().partition("\n")[0]
-            raise ValueError(
-                f"{self.name} is not a folder, nor a model that the Hub gives out: {cause}"
+                f"{self.name} is not a folder, and the Hub did not give its {name}: {cause}"
             ) from error
 
     def _is_cached(self, name: str) -> bool:
