@@ -41,6 +41,8 @@ def sim(tmp_path_factory):
 
 
 def submit(sim, *arguments):
+    # A stuck case then ends with its finding in the job's log, before the test gives up with nothing.
+    arguments += (f"timeouts.case={support.PATIENCE // 2}",)
     command = [RAY, "job", "submit", "--working-dir", ".", "--", "python", "-m", "xrt", *arguments]
     job = support.finish(command, cwd=ROOT, env={**os.environ, **sim.variables})
     assert job.returncode == 0, job.stdout + job.stderr
