@@ -500,6 +500,23 @@ def shows_bad_arguments_named_and_nothing_lost(client):
     return holds(client, client.execute_replicated(executable, [x, put(VALUES, rows)])[0], 2 * VALUES)
 
 
+def shows_hosts_agreeing_though_their_code_is_in_different_folders(client):
+    def programs(folder):
+        function = jax.jit(eval(compile("lambda x: x.sum(axis=0) - 7", f"/{folder}/model.py", "eval")))
+        spec = like(VALUES, line("x"))
+        return [
+            xrt.Program.from_function(function, spec),
+            xrt.Program.from_export(jax.export.export(function)(spec)),
+            xrt.Program.from_stablehlo(function.lower(spec).as_text(debug_info=True)),
+        ]
+
+    fetched = []
+    for program, other in zip(programs(f"host{jax.process_index()}"), programs("other"), strict=True):
+        assert program.bytecode() == other.bytecode()  # Otherwise the next line would hang, not fail.
+        fetched += holds(client, run(client, program, VALUES)[0], VALUES.sum(axis=0) - 7)
+    return fetched
+
+
 def shows_what_a_host_cannot_do_alone(client):
     rows, remote = client.transfer_to_device(VALUES, line("x")), set(jax.devices()) - set(jax.local_devices())
     if not remote:

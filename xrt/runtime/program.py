@@ -31,6 +31,7 @@ class Program:
         outputs: Sequence[Sharding | None],
     ) -> None:
         self.lowered, self.signature = lowered, signature
+        stablehlo.strip_locations(lowered.compiler_ir())
         self.stablehlo: str = lowered.as_text()
         stablehlo.refuse_host_calls(source, self.stablehlo)
         main = stablehlo.main_of(lowered.compiler_ir())

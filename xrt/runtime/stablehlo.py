@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Primitive
-from jax.extend.mlir import ir
+from jax.extend.mlir import ir, passmanager
 from jax.extend.mlir.dialects import func
 from jax.interpreters import mlir
 
@@ -129,6 +129,15 @@ def _callees(operation: Any) -> list[str]:
     named = [operation.attributes[key] for key in _CALLEE_ATTRIBUTES if key in operation.attributes]
     listed = [item for found in named for item in (found if isinstance(found, ir.ArrayAttr) else [found])]
     return [item.value for item in listed if isinstance(item, ir.FlatSymbolRefAttr)]
+
+
+def strip_locations(module: Any) -> None:
+    """Source paths and lines reach an executable's fingerprint, by which hosts match up their launches.
+
+    On JAX 0.12, hosts that run the same code from different folders would wait for each other for ever.
+    """
+    with module.context:
+        passmanager.PassManager.parse("builtin.module(strip-debuginfo)").run(module.operation)
 
 
 def refuse_host_calls(name: str, text: str) -> None:
