@@ -1,4 +1,4 @@
-"""TPU generations and the shapes of their slices."""
+"""TPU generations, their peak rates, and the shapes of their slices."""
 
 import functools
 import math
@@ -13,13 +13,33 @@ from xrt.errors import InputError
 
 
 @dataclass(frozen=True)
+class Peaks:
+    """Of one chip. Rates are one way, in GB/s. None where no figure is published."""
+
+    bf16_tflops: float
+    hbm: float
+    ici_all_links: float
+    ici_link: float | None = None
+    dcn: float | None = None
+    pcie: float | None = None
+
+
+@dataclass(frozen=True)
 class Generation:
     ray_name: str
+    compiler_name: str
+    device_kind: str
     cores_per_chip: int
     devices_per_chip: int
     topologies: list[str]
+    hbm_gib: int
+    peaks: Peaks
     largest: str | None = None
     aliases: Sequence[str] = ()
+
+    @property
+    def device_bytes(self) -> int:
+        return self.hbm_gib * 2**30 // self.devices_per_chip
 
     def has_topology(self, topology: str) -> bool:
         if topology in self.topologies or self.largest is None:
@@ -33,7 +53,11 @@ class Generation:
 @functools.cache
 def generations() -> dict[str, Generation]:
     table = yaml.safe_load((CONF / "hardware" / "tpu.yaml").read_bytes())
-    return {name: Generation(**row) for name, row in table.items()}
+    return {name: Generation(**row | {"peaks": Peaks(**row["peaks"])}) for name, row in table.items()}
+
+
+def generation_of(device_kind: str) -> Generation | None:
+    return next((row for row in generations().values() if row.device_kind == device_kind), None)
 
 
 def accelerator(value: object) -> str:
@@ -62,6 +86,12 @@ class SliceShape:
     @property
     def hosts(self) -> int:
         return chip_count(self.topology) // self.chips_per_host
+
+    @property
+    def host_grid(self) -> list[int]:
+        """Hosts along each axis. A host's chips are a 2x2 square, unless it holds the whole slice."""
+        x, y, *z = _sides(self.topology)
+        return [1] if self.hosts == 1 else [x // 2, y // 2, *z]
 
     @property
     def devices_per_host(self) -> int:

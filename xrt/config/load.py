@@ -1,17 +1,16 @@
 """Reads a config file and its overrides into a `Config`."""
 
 import dataclasses
-import io
-import re
 import typing
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import yaml
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from xrt.config.files import first_line, read_mapping, refuse_odd_bases
 from xrt.config.paths import user_path
 from xrt.config.schema import Config, checked
 from xrt.config.shipped import named_configs, named_pipelines
@@ -20,20 +19,18 @@ from xrt.wording import unknown
 
 # Paths are taken as typed: YAML would read out=2026_01 as the number 202601.
 _PATH_KEYS = ("out", "pipeline")
-# YAML reads 010 in base 8 and 1:30 in base 60.
-_ODD_BASE = re.compile(r"[-+]?(0[\d_]+|\d[\d_]*(:[0-5]?\d)+(\.\d*)?)")
 
 
 def load_config(source: str | Path, overrides: Sequence[str] = ()) -> Config:
     """`source` is a YAML file or the name of a shipped config; each override is `key=value`."""
     path = _find(str(source))
-    raw = _read(path)
+    raw = read_mapping(path, "with keys such as 'pod' and 'stages'")
     for override in overrides:
         _apply(raw, override)
     try:
         config = OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(Config), _fitted(raw, Config)))
     except OmegaConfBaseException as error:
-        raise InputError(f"{error.full_key or path}: {_first_line(error)}") from None
+        raise InputError(f"{error.full_key or path}: {first_line(error)}") from None
     assert isinstance(config, Config)
     return checked(_with_pipeline_beside(config, path))
 
@@ -49,27 +46,6 @@ def _find(source: str) -> Path:
     if path.suffix or path.name != source:
         raise InputError(f"the config file {source} does not exist")
     raise InputError(unknown("config", source, named_configs()))
-
-
-def _read(path: Path) -> Any:
-    try:
-        content = path.read_bytes()  # YAML finds the encoding from the byte order mark.
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}") from None
-    try:
-        _refuse_odd_bases(content)
-        raw = OmegaConf.load(io.BytesIO(content))
-    except yaml.YAMLError as error:
-        raise InputError(f"{path} is not valid YAML: {_yaml_problem(error)}") from None
-    except OmegaConfBaseException as error:
-        raise InputError(f"{path}: {error.full_key}: {_first_line(error)}") from None
-    except ValueError as error:
-        raise InputError(f"{path} is not valid YAML: {_first_line(error)}") from None
-    except OSError:  # OmegaConf's way to refuse a file that holds one scalar.
-        raw = OmegaConf.create([])
-    if not isinstance(raw, DictConfig):
-        raise InputError(f"{path} must hold a mapping with keys such as 'pod' and 'stages'")
-    return OmegaConf.to_container(raw)
 
 
 def _apply(raw: dict[str, Any], override: str) -> None:
@@ -91,19 +67,12 @@ def _apply(raw: dict[str, Any], override: str) -> None:
         del raw[name]
         return
     try:
-        _refuse_odd_bases(text)
+        refuse_odd_bases(text)
         parsed: Any = OmegaConf.to_container(OmegaConf.from_dotlist([f"value={text}"]))
     except (yaml.YAMLError, OmegaConfBaseException, ValueError) as error:
-        problem = getattr(error, "problem", None) or _first_line(error)
+        problem = getattr(error, "problem", None) or first_line(error)
         raise InputError(f"cannot read the override '{override}': {problem}") from None
     raw[name] = parsed["value"]
-
-
-def _refuse_odd_bases(content: str | bytes) -> None:
-    for token in yaml.scan(content):
-        if isinstance(token, yaml.ScalarToken) and token.plain and _ODD_BASE.fullmatch(token.value):
-            problem = f"{token.value} is ambiguous; write a plain decimal number, or quote it as text"
-            raise yaml.MarkedYAMLError(problem=problem, problem_mark=token.start_mark)
 
 
 def _fitted(given: dict[str, Any], schema: type, prefix: str = "") -> dict[str, Any]:
@@ -140,13 +109,3 @@ def _with_pipeline_beside(config: Config, path: Path) -> Config:
     if config.pipeline in named_pipelines() or user_path(config.pipeline).exists() or not beside.is_file():
         return config
     return dataclasses.replace(config, pipeline=str(beside))
-
-
-def _yaml_problem(error: yaml.YAMLError) -> str:
-    if isinstance(error, yaml.MarkedYAMLError) and error.problem_mark is not None:
-        return f"line {error.problem_mark.line + 1}: {error.problem}"
-    return _first_line(error)
-
-
-def _first_line(error: Exception) -> str:
-    return str(error).partition("\n")[0]

@@ -4,11 +4,12 @@ import os
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
-from xrt.config import hardware, values
+from xrt.config import hardware, sweeps, values
 from xrt.errors import InputError
 
 DEFAULT_LOCAL_HOSTS = 2
 client_name = values.choice("client", ("pjrt", "ifrt"))
+scaling_mode = values.choice("scaling mode", ("weak", "strong"))
 _WEEK_SECONDS = 7 * 24 * 3600  # JAX takes its limits as 32-bit integers.
 
 
@@ -22,6 +23,8 @@ class PodConfig:
     slices: int = 1
     platform: str = "auto"
     process_ids: list[int] | None = None
+    flags: Any = field(default_factory=list)  # A list, once checked.
+    numa_interleave: bool = False
 
     @property
     def describes_slice(self) -> bool:
@@ -50,6 +53,12 @@ class RuntimeConfig:
 
 
 @dataclass(frozen=True)
+class ScalingConfig:
+    hosts: Any = None  # A list or None, once checked.
+    mode: str = "weak"
+
+
+@dataclass(frozen=True)
 class Timeouts:
     """In seconds."""
 
@@ -63,8 +72,10 @@ class Config:
     pipeline: str = "bench"
     out: str | None = None
     seed: int = 0
+    trace: bool = False
     pod: PodConfig = field(default_factory=PodConfig)
     runtime: RuntimeConfig = field(default_factory=RuntimeConfig)
+    scaling: ScalingConfig = field(default_factory=ScalingConfig)
     timeouts: Timeouts = field(default_factory=Timeouts)
     stages: dict[str, Any] = field(default_factory=dict)
 
@@ -87,7 +98,12 @@ def checked(config: Config) -> Config:
                 f"timeouts.{name}: expected seconds, above 0 and up to a week, found {seconds:g}"
             )
     runtime = RuntimeConfig(chosen_client("runtime.client", config.runtime.client))
-    return replace(config, pod=_checked_pod(config.pod), runtime=runtime)
+    counts = config.scaling.hosts
+    scaling = ScalingConfig(
+        None if counts is None else sweeps.expand("scaling.hosts", values.integer(1), counts),
+        values.parse("scaling.mode", scaling_mode, config.scaling.mode),
+    )
+    return replace(config, pod=_checked_pod(config.pod), runtime=runtime, scaling=scaling)
 
 
 def _checked_pod(pod: PodConfig) -> PodConfig:
@@ -102,6 +118,7 @@ def _checked_pod(pod: PodConfig) -> PodConfig:
     }
     given = {name: value for name, value in asdict(pod).items() if name in parsers and value is not None}
     pod = replace(pod, **{name: values.parse(f"pod.{name}", parsers[name], given[name]) for name in given})
+    pod = replace(pod, flags=sweeps.expand("pod.flags", str, pod.flags) if pod.flags else [])
     if pod.kind in ("local", "nodes") and pod.describes_slice:
         raise InputError(
             f"pod.accelerator, pod.topology and pod.slices describe a slice, but pod.kind is {pod.kind}"

@@ -12,10 +12,14 @@ def named_configs() -> dict[str, Path]:
     return {path.stem: path for path in sorted(CONF.glob("*.yaml"))}
 
 
+def named_flag_sets() -> dict[str, Path]:
+    return {path.stem: path for path in sorted((CONF / "flags").glob("*.yaml"))}
+
+
 def named_pipelines() -> dict[str, Path]:
     return {path.stem: path for path in sorted((_ROOT / "pipelines").glob("*.py"))}
 
 
 def describe_config(path: Path) -> str:
-    """A shipped config opens with a comment that says what it is for."""
+    """A shipped config or flag set opens with a comment that says what it is for."""
     return path.read_text(encoding="utf-8").splitlines()[0].removeprefix("# ")

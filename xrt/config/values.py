@@ -78,6 +78,13 @@ def dtype(names: Iterable[str]) -> Callable[[object], str]:
     return choice("dtype", known, {short: name for short, name in _SHORT_DTYPES.items() if name in known})
 
 
+def optional(parser: Callable[[object], T], *words_for_none: str) -> Callable[[object], T | None]:
+    def lenient(value: object) -> T | None:
+        return None if value is None or str(value).strip().lower() in words_for_none else parser(value)
+
+    return lenient
+
+
 def optional_text(value: object) -> str | None:
     if value is not None and not (isinstance(value, str) and value):
         raise ValueError(f"expected text, found {value!r}; it may need quotes")

@@ -28,6 +28,7 @@ SCHEMAS = {
         platform=_TEXT,
         versions=_TEXT,
         flags=_TEXT,
+        numa=_TEXT,
     ),
     "devices": _schema(host=_INT, device=_INT, jax_id=_LONG, kind=_TEXT, coords=pa.list_(_INT)),
     "cases": _schema(
@@ -37,8 +38,11 @@ SCHEMAS = {
         hosts=_INT,
         repeat=_INT,
         params=_TEXT,
+        scaling=_TEXT,
+        base_params=_TEXT,
         status=_TEXT,
         reason=_TEXT,
+        ran=_TEXT,
         wall_seconds=_REAL,
     ),
     "timings": _schema(
@@ -50,6 +54,8 @@ SCHEMAS = {
         device=_INT,
         peer=_INT,
         peer_host=_INT,
+        fabric=_TEXT,
+        hops=_INT,
         group_size=_INT,
         iteration=_INT,
         start=_REAL,
@@ -59,6 +65,7 @@ SCHEMAS = {
         bytes=_LONG,
         work=_REAL,
         work_unit=_TEXT,
+        ideal_seconds=_REAL,
     ),
     "checks": _schema(
         case_id=_TEXT,

@@ -10,13 +10,14 @@ import numpy as np
 from jax.sharding import Sharding
 
 from xrt.runtime import memory, shardings, unstable
-from xrt.runtime.data import ArrayType, Data, array_type, check_live, device_dtype, written
+from xrt.runtime.data import ArrayType, Data, array_type, check_live, device_dtype
 from xrt.runtime.dynamic import Bounded
-from xrt.runtime.errors import ArgumentError, HandleError
+from xrt.runtime.errors import ArgumentError
+from xrt.runtime.host_arrays import as_array, as_list, local_parts, type_of_whole, unpadded
 from xrt.runtime.metrics import Metrics
-from xrt.runtime.shardings import Shape
+from xrt.runtime.shardings import Index, Shape
 from xrt.runtime.unstable import Device
-from xrt.wording import numbered, unknown
+from xrt.wording import unknown
 
 Semantics = Literal["copy", "alias", "donate"]
 
@@ -32,17 +33,25 @@ class Transfers(ABC):
     ) -> Data:
         """Puts this host's parts of a whole array on its devices, and returns when they are there."""
         check_semantics(semantics)
-        whole = given = _as_array("array", array)
-        if isinstance(target, Bounded):
-            wanted = target.type_for("array", whole.shape, whole.dtype)
-            if wanted.shape != whole.shape:
-                whole = np.zeros(wanted.shape, wanted.dtype)
-                whole[tuple(map(slice, given.shape))] = given
-        else:
-            wanted = array_type("array", whole.shape, whole.dtype, shardings.as_sharding("target", target))
-        held = shardings.local_placement(wanted.shape, wanted.sharding)
-        shards = {device: whole[shardings.slices(index)] for device, index in held.items()}
-        return self._counted_upload(shards, wanted, semantics, [given])
+        given = as_array("array", array)
+        return self._counted_upload(*local_parts("array", given, target), semantics, [given])
+
+    def transfer_many_to_device(self, arrays: Sequence[Any], target: Device | Sharding) -> list[Data]:
+        """Copies like `transfer_to_device`, but starts every transfer before it waits for any."""
+        named = {f"arrays[{at}]": array for at, array in enumerate(as_list("arrays", arrays))}
+        planned = [local_parts(name, as_array(name, array), target) for name, array in named.items()]
+        began = perf_counter()
+        handles = [
+            Data.over(self._upload(shards, wanted, copy=True), wanted, self.metrics.ticket)
+            if shards
+            else self._joined([], wanted)
+            for shards, wanted in planned
+        ]
+        unstable.block_until_ready([self._whole(data.storage) for data in handles])
+        seconds = perf_counter() - began
+        sizes = [shard.nbytes for shards, _ in planned for shard in shards.values()]
+        self.metrics.add(bytes_in=sum(sizes), transfers_in=len(sizes), transfer_in_seconds=seconds)
+        return handles
 
     def transfer_shards_to_device(
         self, shards: Mapping[Device, Any], shape: Shape, sharding: Sharding, semantics: Semantics = "copy"
@@ -51,8 +60,8 @@ class Transfers(ABC):
         check_semantics(semantics)
         if not isinstance(shards, Mapping):
             raise ArgumentError(f"shards must map each device to its array, found {type(shards).__name__}")
-        arrays = {device: _as_array(f"the shard for {device}", shard) for device, shard in shards.items()}
-        wanted = _type_of_whole(arrays, shape, sharding)
+        arrays = {device: as_array(f"the shard for {device}", shard) for device, shard in shards.items()}
+        wanted = type_of_whole(arrays, shape, sharding)
         ordered = {
             device: arrays[device] for device in shardings.local_placement(wanted.shape, wanted.sharding)
         }
@@ -60,20 +69,24 @@ class Transfers(ABC):
 
     def transfer_from_device(self, data: Data) -> np.ndarray:
         """Copies the whole array into new host memory. It is never a view or a cached fetch."""
-        check_live("data", data, self.metrics)
-        device_dtype("data", data.dtype)  # 64-bit mode may have ended since it was made.
-        parts = shardings.local_cover(data.type.shape, data.sharding)
-        if parts is None:
-            raise ArgumentError(
-                f"data has {shardings.describe(data.sharding)}, so part of it is on other hosts only; "
-                "fetch get_shards(data), or have every host reshard it"
-            )
+        parts = self._cover("data", data)
         self.wait(data)  # So that the time of the transfer has none of the computation's.
         began = perf_counter()
-        array = self._download(data, parts)
+        array = self._download(data, self._start_download(data, parts))
         seconds = perf_counter() - began
         self.metrics.add(bytes_out=array.nbytes, transfers_out=len(parts), transfer_out_seconds=seconds)
-        return array[tuple(map(slice, data.shape))] if data.type.length else array
+        return unpadded(array, data)
+
+    def transfer_many_from_device(self, handles: Sequence[Data]) -> list[np.ndarray]:
+        """Copies like `transfer_from_device`, but starts every transfer before it waits for any."""
+        covers = [self._cover(f"handles[{at}]", data) for at, data in enumerate(as_list("handles", handles))]
+        self.wait(handles)
+        began = perf_counter()
+        started = list(map(self._start_download, handles, covers))
+        arrays = list(map(self._download, handles, started))
+        seconds, size = perf_counter() - began, sum(array.nbytes for array in arrays)
+        self.metrics.add(bytes_out=size, transfers_out=sum(map(len, covers)), transfer_out_seconds=seconds)
+        return list(map(unpadded, arrays, handles))
 
     def get_shards(self, data: Data) -> dict[Device, Data]:
         """This host's shards, which share the array's memory. They include any padding."""
@@ -102,7 +115,7 @@ class Transfers(ABC):
             if shard.type.length or shard.sharding.memory_kind != sharding.memory_kind:
                 raise ArgumentError(f"shards[{key}] must be unpadded and in {sharding.memory_kind} memory")
             found[device] = shard
-        return self._aliased(found, _type_of_whole(found, shape, sharding))
+        return self._aliased(found, type_of_whole(found, shape, sharding))
 
     def placeholder(self, shape: Shape, dtype: Any, sharding: Device | Sharding) -> Data:
         """A handle with no memory, for an execution to fill. For other hosts' devices, it is their array."""
@@ -203,19 +216,33 @@ class Transfers(ABC):
         self.metrics.add(bytes_in=size, transfers_in=len(moved), transfer_in_seconds=seconds)
         return data
 
-    def _download(self, data: Data, parts: Mapping[shardings.Index, Device]) -> np.ndarray:
+    def _cover(self, name: str, data: Data) -> Mapping[Index, Device]:
+        check_live(name, data, self.metrics)
+        device_dtype(name, data.dtype)  # 64-bit mode may have ended since it was made.
+        parts = shardings.local_cover(data.type.shape, data.sharding)
+        if parts is None:
+            raise ArgumentError(
+                f"{name} has {shardings.describe(data.sharding)}, so part of it is on other hosts only; "
+                "fetch get_shards(data), or have every host reshard it"
+            )
+        return parts
+
+    def _start_download(self, data: Data, parts: Mapping[Index, Device]) -> dict[Index, jax.Array]:
         buffers = self._buffers(data)
         # An array caches its first fetch, so each goes through a new array over the same buffer.
         fresh = {index: assembled([buffers[at]], data.type.shard_on(at)) for index, at in parts.items()}
-        if len(fresh) == 1:
-            (buffer,) = fresh.values()
+        for buffer in fresh.values():
+            buffer.copy_to_host_async()
+        return fresh
+
+    def _download(self, data: Data, started: Mapping[Index, jax.Array]) -> np.ndarray:
+        if len(started) == 1:
+            (buffer,) = started.values()
             fetched = np.asarray(buffer)
             # On CPU that is only a view of the device's memory.
             return fetched.copy() if _is_on_cpu(data.type) else fetched
-        for buffer in fresh.values():
-            buffer.copy_to_host_async()
         whole = np.empty(data.type.shape, data.dtype)
-        for index, buffer in fresh.items():
+        for index, buffer in started.items():
             whole[shardings.slices(index)] = np.asarray(buffer)
         return whole
 
@@ -241,33 +268,3 @@ def check_semantics(semantics: object) -> None:
 def _is_on_cpu(array: ArrayType) -> bool:
     device: Device = next(iter(array.sharding.addressable_devices))
     return bool(device.platform == "cpu")
-
-
-def _as_array(name: str, array: object) -> np.ndarray:
-    if isinstance(array, Data):
-        raise HandleError(f"{name} is already on devices; use reshard")
-    if isinstance(array, np.ma.MaskedArray):
-        raise ArgumentError(f"{name} has a mask, which a device would ignore; fill it first")
-    try:
-        converted = np.asarray(array)
-    except (TypeError, ValueError, RuntimeError) as error:
-        raise ArgumentError(f"{name} is not an array: {error}") from None
-    device_dtype(name, converted.dtype)
-    return converted
-
-
-def _type_of_whole(shards: Mapping[Device, np.ndarray | Data], shape: Shape, sharding: Sharding) -> ArrayType:
-    if not shards:
-        raise ArgumentError("shards is empty; for an array with no shard on this host, use placeholder")
-    sharding = shardings.as_sharding("sharding", sharding)
-    wanted = array_type("the array", shape, next(iter(shards.values())).dtype, sharding)
-    if set(shards) != sharding.addressable_devices:
-        expected = numbered(
-            "device", [device.id for device in shardings.local_placement(wanted.shape, sharding)]
-        )
-        raise ArgumentError(f"expected shards for this host's {expected}, found them for {list(shards)}")
-    for device, shard in shards.items():
-        if (shard.shape, shard.dtype) != (wanted.shard_shape, wanted.dtype):
-            found, each = written(shard.shape, shard.dtype), written(wanted.shard_shape, wanted.dtype)
-            raise ArgumentError(f"the shard for {device} is {found}, expected {each}")
-    return wanted

@@ -152,6 +152,10 @@ def compile_stablehlo(
         )
 
 
+def optimized_hlo(executable: LoadedExecutable) -> str:
+    return str(executable.get_hlo_text())
+
+
 def load_executable(serialized: bytes, devices: Sequence[Device]) -> LoadedExecutable:
     return devices[0].client.deserialize_executable(serialized, xla_client.DeviceList(tuple(devices)))
 

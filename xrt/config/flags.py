@@ -1,0 +1,72 @@
+"""Named sets of XLA and libtpu flags, and how they merge with a host's own."""
+
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from xrt.config.files import read_mapping
+from xrt.config.paths import user_path
+from xrt.config.shipped import named_flag_sets
+from xrt.errors import InputError
+from xrt.wording import unknown
+
+# These hold several flags each. Any other variable holds one value.
+_LISTS = ("XLA_FLAGS", "LIBTPU_INIT_ARGS")
+
+
+def load_flag_sets(names: Sequence[str]) -> dict[str, str]:
+    """The variables that the sets give together. A later set wins."""
+    variables: dict[str, str] = {}
+    for name in names:
+        later = _read_set(_find(name))
+        variables = later | merged(variables, own=later)
+    return variables
+
+
+def merged(sets: Mapping[str, str], own: Mapping[str, str]) -> dict[str, str]:
+    """The variables of `sets`, with what `own` says about them winning, flag by flag."""
+    variables = {}
+    for name, value in sets.items():
+        given = own.get(name, "").split()
+        if name in _LISTS:
+            taken = {_flag_name(flag) for flag in given}
+            kept = [flag for flag in value.split() if _flag_name(flag) not in taken]
+            variables[name] = " ".join([*kept, own.get(name, "")]).strip()
+        else:
+            variables[name] = own[name] if given else value
+    return variables
+
+
+def _flag_name(flag: str) -> str:
+    return flag.lstrip("-").partition("=")[0]
+
+
+def _find(name: str) -> Path:
+    if name in named_flag_sets():
+        return named_flag_sets()[name]
+    if (path := user_path(name)).is_file():
+        return path
+    if path.suffix or path.name != name:
+        raise InputError(f"pod.flags: the file {name} does not exist")
+    raise InputError(f"pod.flags: {unknown('flag set', name, named_flag_sets())} Or give a YAML file.")
+
+
+def _read_set(path: Path) -> dict[str, str]:
+    variables = {}
+    for name, value in read_mapping(path, "of variables such as XLA_FLAGS").items():
+        if not (isinstance(name, str) and re.fullmatch(r"[A-Z_][A-Z0-9_]*", name)):
+            raise InputError(f"{path}: expected a variable's name, such as XLA_FLAGS, found {name!r}")
+        if name in _LISTS:
+            flags = " ".join(map(str, value if isinstance(value, list) else [value])).split()
+            if odd := [flag for flag in flags if not flag.startswith("--")]:
+                raise InputError(f"{path}: {name}: expected flags such as --name=value, found {odd[0]!r}")
+            variables[name] = " ".join(flags)
+        elif name.startswith("JAX_") or name == "PYTHONPATH":
+            raise InputError(f"{path}: {name} is read before a flag set applies; put it in the environment")
+        elif isinstance(value, str | int | float):
+            variables[name] = str(value).lower() if isinstance(value, bool) else str(value)
+        else:
+            raise InputError(f"{path}: {name}: expected one value, found {value!r}")
+    if not variables:
+        raise InputError(f"{path} sets no variable")
+    return variables
