@@ -1,8 +1,12 @@
 """Runs a stage in this process, on four devices."""
 
+import collections
+import ctypes
 import functools
+import gc
 
 import jax
+import numpy as np
 
 import xrt
 from xrt.config.load import load_config
@@ -12,12 +16,16 @@ from xrt.runtime.pjrt import PjrtClient
 from xrt.stages.case import KINDS
 from xrt.stages.group import Group
 from xrt.stages.loop import Bench
+from xrt.stages.wiring import Site, Wiring
 
 CONFIG = load_config("smoke")
 
 
-def group(order=(2, 0, 3, 1), barrier=lambda: None):
-    return Group({jax.devices()[index]: ordinal for ordinal, index in enumerate(order)}, barrier)
+def group(order=(2, 0, 3, 1), barrier=lambda: None, hosts=1, slices=1):
+    """`hosts` and `slices` only say where the devices sit. This process drives them all."""
+    count = len(order)
+    wiring = Wiring([Site(at * hosts // count, at * slices // count, None) for at in range(count)])
+    return Group({jax.devices()[index]: ordinal for ordinal, index in enumerate(order)}, wiring, barrier)
 
 
 def typed(stage, **params):
@@ -25,12 +33,14 @@ def typed(stage, **params):
     return case.typed_params()
 
 
-def measure(stage, client=None, on=None, **params):
+def measure(stage, client=None, on=None, trace=False, **params):
     on = on or group()
     kind, given = KINDS[stage], typed(stage, **params)
     arrays = kind.inputs(given, on.size, 0) if kind.inputs else {}
     inputs = {name: cut(array, set(on.index_map(array.layout).values())) for name, array in arrays.items()}
-    return Bench(client or xrt.get_client("pjrt"), on, 0, inputs).measure(functools.partial(kind.run, given))
+    return Bench(client or xrt.get_client("pjrt"), on, 0, inputs, trace).measure(
+        functools.partial(kind.run, given)
+    )
 
 
 def failed_devices(measured, check=None):
@@ -57,3 +67,39 @@ class Corrupting(PjrtClient):
                 array.reshape(-1)[-1] = 1 if array.reshape(-1)[-1] == 0 else 0
             self.countdown -= 1
         return array
+
+
+def memory_of(client, data):
+    """A writable view of each of a handle's buffers, by device."""
+    client.wait(data)
+    return {
+        device: np.ctypeslib.as_array(
+            (ctypes.c_uint8 * buffer.nbytes).from_address(buffer.unsafe_buffer_pointer())
+        )
+        for device, buffer in client._buffers(data).items()
+    }
+
+
+class Tampering(PjrtClient):
+    """Calls `tamper(memory, number)` on the output of each launch that is timed."""
+
+    def __init__(self, tamper):
+        super().__init__()
+        self.tamper, self.launches = tamper, collections.Counter()
+
+    def execute_replicated(self, executable, arguments, into=None):
+        outputs = super().execute_replicated(executable, arguments, into)
+        if not gc.isenabled():  # Only a sample turns it off.
+            self.tamper(memory_of(self, outputs[0]), self.launches[executable.devices])
+            self.launches[executable.devices] += 1
+        return outputs
+
+
+def spoiling(launch):
+    """A client that flips one bit of one timed result, on the device whose ordinal is 1."""
+
+    def flip(memory, number):
+        if number == launch and jax.devices()[0] in memory:
+            memory[jax.devices()[0]][-1] ^= 1
+
+    return Tampering(flip)

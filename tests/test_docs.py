@@ -19,7 +19,7 @@ def test_the_example_config_shows_the_defaults(tmp_path):
     (tmp_path / "example.yaml").write_text(documented("configuration.md", "yaml"))
     config = load_config(tmp_path / "example.yaml")
     assert {**asdict(config), "stages": None} == {**asdict(load_config("smoke")), "stages": None}
-    assert [stage.case_count for stage in resolve_stages(config)] == [2, 12, 6]
+    assert [len(stage.settings) for stage in resolve_stages(config)] == [2, 12, 6]
 
 
 @pytest.mark.parametrize("line", documented("configuration.md", "sh").splitlines())

@@ -13,7 +13,7 @@ from xrt.orchestrator.destination import choose_destination
 from xrt.pod import nodes, rollcall, slices, target
 from xrt.pod.blame import KILLED, Evidence, Failure, blame
 from xrt.pod.gang import confirm_backends
-from xrt.pod.subsets import Place, choose_hosts
+from xrt.pod.subsets import Place, PodShape
 from xrt.runtime.startup import Backend, LocalDevice
 
 NAMES = {host: f"host {host}" for host in range(4)}
@@ -132,6 +132,10 @@ def test_tpu_nodes_that_are_no_slice_are_reported():
     assert "2 TPU nodes with" in found
     assert "(v3-32)" in found
     assert "(v6e-16)" in found
+
+
+def choose_hosts(places, count):
+    return PodShape(places, 4).choose(count)
 
 
 def test_subsets_are_cuboids_whatever_the_worker_ids():

@@ -1,104 +1,14 @@
 import threading
 
-import jax.numpy as jnp
 import numpy as np
 import pytest
 from benches import Corrupting, counters, failed_devices, group, measure
 
 import xrt
 from xrt.runtime.pjrt import PjrtClient
-from xrt.stages import collective
 from xrt.stages.checks import CHECKS
 from xrt.stages.compare import Expected, Verdict, compare
-from xrt.stages.loop import Bench
-
-
-def test_a_sample_for_each_device_direction_and_run():
-    measured = measure("host_device", size=4099, runs=3, warmup=2)
-    assert sorted((row["op"], row["device"], row["iteration"]) for row in measured.timings) == [
-        (op, device, iteration) for op in ("d2h", "h2d") for device in range(4) for iteration in range(3)
-    ]
-    assert {row["bytes"] for row in measured.timings} == {4096}
-    assert failed_devices(measured) == []
-    counted = counters(measured)
-    assert counted["bytes_in"] == counted["bytes_out"] == 4096 * 4 * 5
-    assert (counted["timed_transfers_in"], counted["copies"], counted["live_handles"]) == (4 * 3, 0, 0)
-
-
-def test_no_timed_transfer_is_an_alias_or_a_cached_fetch():
-    sources, buffers, fetches = set(), [], []
-
-    class Watching(PjrtClient):
-        def transfer_to_device(self, array, device):
-            sources.add(array.ctypes.data)
-            return super().transfer_to_device(array, device)
-
-        def transfer_from_device(self, data):
-            # Both are kept alive, so that no address can be used twice.
-            buffers.append(data.storage.each[0])
-            fetches.append(array := super().transfer_from_device(data))
-            return array
-
-    measured = measure("host_device", Watching(), size="64KiB", runs=3, warmup=0)
-    assert len(measured.timings) == 2 * len(fetches) == 24
-    addresses = [*sources, *(b.unsafe_buffer_pointer() for b in buffers), *(f.ctypes.data for f in fetches)]
-    assert len(set(addresses)) == len(addresses) == 4 + 12 + 12
-    assert len({fetch.tobytes() for fetch in fetches}) == 12
-
-
-class Aliasing(PjrtClient):
-    """The device's memory is the source itself."""
-
-    def transfer_to_device(self, array, device):
-        return array
-
-    def transfer_from_device(self, data):
-        return data.copy()
-
-
-class AliasingAndViewing(Aliasing):
-    def transfer_from_device(self, data):
-        return data
-
-
-class Caching(PjrtClient):
-    def __init__(self):
-        super().__init__()
-        self.cache = {}
-
-    def _download(self, data, parts):
-        return self.cache.setdefault(data.sharding, super()._download(data, parts))
-
-
-@pytest.mark.parametrize("cheat", [Aliasing, AliasingAndViewing, Caching])
-def test_a_client_that_skips_the_copy_fails_the_case(cheat):
-    assert failed_devices(measure("host_device", cheat(), size="4KiB", runs=2, warmup=0)) == [0, 1, 2, 3]
-
-
-@pytest.mark.parametrize("stage", ["host_device", "collective"])
-@pytest.mark.parametrize("fetch", [0, 1, 2])
-def test_one_bad_element_in_any_round_names_its_device(stage, fetch):
-    assert failed_devices(measure(stage, Corrupting(fetch), size="8KiB", runs=2, warmup=1)) == [1]
-
-
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16", "int32"])
-def test_all_reduce(dtype):
-    measured = measure("collective", size=10_001, dtype=dtype, runs=2)
-    assert failed_devices(measured) == []
-    assert len(measured.timings) == 8
-    assert {(row["op"], row["bytes"], row["group_size"]) for row in measured.timings} == {
-        ("all_reduce", 10_000, 4)
-    }
-
-
-@pytest.mark.parametrize("ranks", [1, 3, 128, 129, 256, 1000, 9216])
-def test_sums_stay_exact_in_bfloat16_on_any_pod(ranks):
-    table = collective.addends(ranks, "bfloat16", seed=0)
-    assert table.any(axis=1).all(), "every rank must count towards the sum"
-    running = np.zeros(table.shape[1], jnp.bfloat16)
-    for row in table.astype(jnp.bfloat16):
-        running += row
-    np.testing.assert_array_equal(running.astype(np.int64), table.sum(axis=0))
+from xrt.stages.loop import Bench, Operation, Task
 
 
 @pytest.mark.parametrize("check", CHECKS)
@@ -138,19 +48,19 @@ def test_barriers_fence_the_case_the_compile_and_each_sample():
             steps.append("launch")
             return super().execute_replicated(executable, arguments)
 
-        def _download(self, data, parts):
-            steps.append("fetch")
-            return super()._download(data, parts)
-
-    measure("collective", Noting(), group((0,), lambda: steps.append("|")), size=64, runs=2, warmup=0)
-    assert " ".join(steps) == "| compile | | launch | fetch | launch | fetch"
+    measure("collective", Noting(), group((0, 1), lambda: steps.append("|")), size=64, runs=2, warmup=0)
+    # A round fills the input, is timed, and checks the output.
+    assert " ".join(steps) == "| compile compile compile |" + " launch | launch | launch" * 2
 
 
 def test_devices_are_timed_at_once_and_apart():
-    bench = Bench(PjrtClient(), group(), 0, {})
     all_inside = threading.Barrier(4, timeout=60)
-    bench.measure(lambda bench: bench.time_each("wait", lambda device: all_inside.wait(), size_bytes=1))
-    assert len({row["start"] + row["seconds"] for row in bench._timings}) == 4
+
+    def stage(bench):
+        bench.time_tasks([Task(Operation("wait"), [device], all_inside.wait) for device in bench.devices])
+
+    timings = Bench(PjrtClient(), group(), 0, {}).measure(stage).timings
+    assert len({row["start"] + row["seconds"] for row in timings}) == 4
 
 
 @pytest.mark.parametrize("client", ["pjrt", "ifrt"])

@@ -26,7 +26,9 @@ def run(tmp_path):
         for (host, device), times in milliseconds.items()
     ]
     tables = {
-        "timings": make_table("timings", samples, **case, op="h2d", clock="host", bytes=2_000_000),
+        "timings": make_table(
+            "timings", samples, **case, op="h2d", clock="host", bytes=2_000_000, ideal_seconds=5e-4
+        ),
         "checks": make_table("checks", CHECKS, **case),
         "findings": make_table("findings", [{"kind": "wrong_result", "message": "host [1] is wrong"}]),
     }
@@ -47,10 +49,17 @@ def test_figures_worked_by_hand(run):
         {
             "op": "h2d",
             "clock": "host",
+            "fabric": None,
+            "hops": None,
             "bytes": 2_000_000,
+            "group_size": None,
             "samples": 9,
             "median_seconds": 0.002,
             "gb_per_second": 1.0,
+            "bus_gb_per_second": None,
+            "share_of_ceiling": 0.25,
+            "slowest_peer_host": None,
+            "slowest_peer": None,
             "work_unit": None,
             "work_per_second": None,
             "slowest_host": 0,
@@ -64,7 +73,7 @@ def test_the_verdict_leads_and_names_stay_text(run):
     lines = CliRunner().invoke(app, ["show", run]).stdout.splitlines()
     assert lines[0] == "FAILED: 2 cases (1 failed, 1 pending)"
     assert {"wrong_result: host [1] is wrong", STAGE, "1 case not run"} <= set(lines)
-    assert "h2d 1.907 MiB failed 2/3 2 ms 1 5 ms 0/3" in [" ".join(line.split()) for line in lines]
+    assert "h2d 1.907 MiB failed 2/3 2 ms 1 25% 5 ms 0/3" in [" ".join(line.split()) for line in lines]
 
 
 def test_a_workloads_rate_its_remarks_and_its_clients(tmp_path):
@@ -84,12 +93,12 @@ def test_a_workloads_rate_its_remarks_and_its_clients(tmp_path):
         " ".join(line.split())
         for line in CliRunner().invoke(app, ["show", str(tmp_path)]).stdout.splitlines()
     ]
-    start = lines.index("case status right median tokens/s slowest host/dev") + 2
+    start = lines.index("case status median tokens/s slowest host/dev") + 2
     assert lines[start : start + 6] == [
-        "prefill small pjrt passed 1/1 500 ms 256 500 ms 0/1",
-        "prefill small ifrt passed 1/1 250 ms 512 250 ms 0/1",
-        "decode small pjrt passed 1/1 500 ms 16 500 ms 0/1",
-        "decode small ifrt passed 1/1 250 ms 32 250 ms 0/1",
+        "prefill small pjrt passed 500 ms 256 500 ms 0/1",
+        "prefill small ifrt passed 250 ms 512 250 ms 0/1",
+        "decode small pjrt passed 500 ms 16 500 ms 0/1",
+        "decode small ifrt passed 250 ms 32 250 ms 0/1",
         "completion: Paris",
         "",
     ]

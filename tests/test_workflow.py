@@ -45,7 +45,7 @@ def test_smoke_passes_with_permuted_process_ids(flow, tmp_path):
     assert (flow.hosts, flow.stages) == (3, ["host_device", "collective", "spmd"])
     assert all(flow.run(stage).passed for stage in flow.stages)
     run = xrt.load_run(tmp_path)
-    assert (flow._verdict(), run.checks.num_rows) == ("passed", 6 * SMOKE_CASES)
+    assert (flow._verdict(), run.checks.num_rows) == ("passed", 6 * (SMOKE_CASES + 2))
     for table in (run.timings, run.checks):
         pairs = set(zip(column(table, "host"), column(table, "device"), strict=True))
         assert pairs == {(device // 2, device) for device in range(6)}

@@ -1,5 +1,6 @@
 """The `xrt` command. Each command imports what it needs itself, so `--help` and `show` stay light."""
 
+import functools
 import json
 import sys
 from typing import Annotated, NoReturn
@@ -57,18 +58,31 @@ def run(config: ConfigName, overrides: Overrides = None) -> NoReturn:
 
 
 @app.command()
-def plan(config: ConfigName, overrides: Overrides = None, as_json: AsJson = False) -> None:
-    """List a config's cases and their memory, without a pod."""
+def plan(
+    config: ConfigName,
+    overrides: Overrides = None,
+    as_json: AsJson = False,
+    compiling: Annotated[
+        bool, typer.Option("--compile", help="Also put every program through the TPU compiler. Needs no TPU.")
+    ] = False,
+) -> None:
+    """List a config's cases and their memory, without a pod.
+
+    With --compile, exits with 1 if the compiler fails a case that a run would not skip.
+    """
     from xrt.config.load import load_config
-    from xrt.orchestrator.plan import describe_plan
+    from xrt.orchestrator.preview import describe_plan, would_fail
     from xrt.report.listings import print_plan
 
     with exits.plain_errors():
-        planned = describe_plan(load_config(config, overrides or []))
+        say = functools.partial(text.console(stderr=True).print, soft_wrap=True)
+        planned = describe_plan(load_config(config, overrides or []), say if compiling else None)
     if as_json:
         print(json.dumps(planned))
     else:
         print_plan(planned, text.console())
+    if would_fail(planned):
+        sys.exit(exits.FOR_STATUS["failed"])
 
 
 @app.command()
@@ -89,7 +103,7 @@ def show(
 
 @app.command("list")
 def list_catalogue() -> None:
-    """List the configs, stage kinds and checks."""
+    """List the configs, flag sets, stage kinds and checks."""
     from xrt.orchestrator.catalogue import describe_catalogue
     from xrt.report.listings import print_catalogue
 

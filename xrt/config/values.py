@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Iterable, Mapping
 from fractions import Fraction
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from xrt.errors import InputError
 from xrt.wording import unknown
@@ -21,7 +21,7 @@ _SHORT_DTYPES = {"f32": "float32", "bf16": "bfloat16", "f16": "float16"}
 _SIZE = re.compile(r"([-+]?(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d{1,2})?)\s*([a-z]*)", re.ASCII)
 
 
-def parse(key: str, parser: Callable[[object], T], value: object) -> T:
+def parse(key: str, parser: Callable[[Any], T], value: object) -> T:
     try:
         return parser(value)
     except ValueError as error:

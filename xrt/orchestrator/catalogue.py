@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from xrt.config.shipped import describe_config, named_configs
+from xrt.config.shipped import describe_config, named_configs, named_flag_sets
 from xrt.stages.case import KINDS
 from xrt.stages.checks import CHECKS
 
@@ -10,6 +10,7 @@ from xrt.stages.checks import CHECKS
 def describe_catalogue() -> dict[str, Any]:
     return {
         "configs": {name: describe_config(path) for name, path in named_configs().items()},
+        "flag_sets": {name: describe_config(path) for name, path in named_flag_sets().items()},
         "kinds": {
             kind.name: {
                 "about": kind.about,

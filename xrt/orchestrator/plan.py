@@ -2,16 +2,19 @@
 
 import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from xrt.config import sweeps, values
-from xrt.config.schema import DEFAULT_LOCAL_HOSTS, Config, client_name
+from xrt.config.hardware import SliceShape
+from xrt.config.schema import Config, PodConfig, client_name
+from xrt.config.shipped import named_pipelines
 from xrt.errors import InputError
 from xrt.orchestrator.pipelines import find_pipeline
+from xrt.pod.subsets import PodShape
 from xrt.stages.case import KINDS, Case
-from xrt.stages.kind import GroupSize
+from xrt.stages.group import GroupSize
 from xrt.wording import unknown
 
 
@@ -19,19 +22,28 @@ from xrt.wording import unknown
 class Stage:
     name: str
     kind: str
-    axes: dict[str, list[Any]]  # Every parameter, with its values.
+    settings: list[dict[str, Any]]  # The parameters of each case. The last one varies fastest.
     seed: int
 
-    @property
-    def case_count(self) -> int:
-        return math.prod(len(axis) for axis in self.axes.values())
+    def cases(self, hosts: int, repeat: int = 0, scaling: str | None = None) -> list[Case]:
+        cases = (
+            Case(
+                *(self.name, self.kind, self._scaled(params, hosts, scaling), hosts, self.seed, repeat),
+                *(scaling, params if scaling else None),
+            )
+            for params in self.settings
+        )
+        return list({case.id: case for case in cases}.values())
 
-    def cases(self, hosts: int, repeat: int = 0) -> list[Case]:
-        """The last parameter varies fastest."""
-        return [
-            Case(self.name, self.kind, dict(zip(self.axes, chosen, strict=True)), hosts, self.seed, repeat)
-            for chosen in itertools.product(*self.axes.values())
-        ]
+    def _scaled(self, params: dict[str, Any], hosts: int, scaling: str | None) -> dict[str, Any]:
+        """The configured load is that of one host. Weak scaling gives each as much; strong shares it out."""
+        load = KINDS[self.kind].load
+        names = [name for name in load.names if params[name] is not None]
+        if scaling == "strong" and load.is_for_each_device:
+            return params | {name: max(1, params[name] // hosts) for name in names}
+        if scaling == "weak" and not load.is_for_each_device:
+            return params | {name: params[name] * hosts for name in names}
+        return params
 
 
 def resolve_stage(config: Config, name: str, overrides: Mapping[str, Any] | None = None) -> Stage:
@@ -56,19 +68,20 @@ def resolve_stage(config: Config, name: str, overrides: Mapping[str, Any] | None
         parameter: sweeps.expand(f"{key}.{parameter}", parser, given.get(parameter, default))
         for parameter, (parser, default) in declared.items()
     }
-    stage = Stage(name, kind.name, axes, config.seed)
-    _check_count(key, stage.case_count)
-    if kind.check:
-        for case in stage.cases(hosts=1):
-            values.parse(key, kind.check, case.typed_params())
-    return stage
+    _check_count(key, math.prod(map(len, axes.values())))
+    settings, own = {}, list(kind.parameters)
+    for *chosen, client in itertools.product(*axes.values()):
+        params = kind.params(**dict(zip(axes, chosen, strict=False)))
+        settled = values.parse(key, kind.settle, params) if kind.settle else params
+        settings[settled, client] = {name: getattr(settled, name) for name in own} | {"client": client}
+    return Stage(name, kind.name, list(settings.values()), config.seed)
 
 
 def resolve_stages(config: Config) -> list[Stage]:
     stages = [resolve_stage(config, name) for name in config.stages]
-    if not stages and config.pipeline == "bench":
+    if not stages and config.pipeline in named_pipelines():
         raise InputError(f"stages: there is nothing to run. Add one of: {', '.join(KINDS)}.")
-    _check_count("stages", sum(stage.case_count for stage in stages))
+    _check_count("stages", sum(len(stage.settings) for stage in stages))
     return stages
 
 
@@ -77,26 +90,51 @@ def _check_count(key: str, count: int) -> None:
         raise InputError(f"{key}: {count:,} cases are more than the limit of {sweeps.MAX_CASES:,}")
 
 
-def describe_plan(config: Config) -> dict[str, Any]:
-    """What `xrt plan` prints. With no cluster to ask, the pod's size comes from the config."""
-    find_pipeline(config.pipeline)
-    pod, shape = config.pod, config.pod.slice_shape()
-    hosts = shape.hosts * pod.slices if shape else pod.hosts or DEFAULT_LOCAL_HOSTS * pod.slices
-    per_host = shape.devices_per_host if shape and pod.platform != "cpu" else pod.devices_per_host
+def scaling_hosts(config: Config, pod: PodShape) -> list[int]:
+    """The most first, so that a pod that fails as a whole fails early."""
+    powers = [count for count in pod.subsets if count.bit_count() == 1]
+    counts = config.scaling.hosts or [*powers, pod.hosts]
+    for count in counts:
+        try:
+            pod.choose(count)
+        except InputError as error:
+            raise InputError(f"scaling.hosts: {error}") from None
+    return sorted(set(counts), reverse=True)
 
-    def entry(case: Case) -> dict[str, Any]:
-        memory = KINDS[case.kind].footprint(case.typed_params(), GroupSize(hosts * per_host, per_host))
-        return {
-            "id": case.id,
-            "stage": case.stage,
-            "kind": case.kind,
-            "params": case.params,
-            "device_memory_bytes": memory.per_device,
-            "host_memory_bytes": memory.per_host,
-        }
 
-    return {
-        "pod": {"hosts": hosts, "devices_per_host": per_host, "assumed": not (shape or pod.hosts)},
-        "cases": [entry(case) for stage in resolve_stages(config) for case in stage.cases(hosts)],
-        "skipped": [],
-    }
+def is_scaling(config: Config) -> bool:
+    return find_pipeline(config.pipeline) == named_pipelines()["scaling"]
+
+
+def configured_cases(config: Config, stages: Sequence[Stage], pod: PodShape) -> list[Case]:
+    """What the shipped pipelines run. Refuses a case that does not suit the pod."""
+    counts, mode = (
+        (scaling_hosts(config, pod), config.scaling.mode) if is_scaling(config) else ([pod.hosts], None)
+    )
+    cases = [case for count in counts for stage in stages for case in stage.cases(count, scaling=mode)]
+    check_suited(cases, pod)
+    return cases
+
+
+def check_suited(cases: Sequence[Case], pod: PodShape) -> None:
+    sizes = {count: pod.size(count) for count in {case.hosts for case in cases}}
+    for case in cases:
+        why_idle(case, sizes[case.hosts])
+
+
+def why_idle(case: Case, size: GroupSize) -> str | None:
+    """Why the case has nothing to measure on such a group."""
+    why_skip = KINDS[case.kind].why_skip
+    if why_skip is None:
+        return None
+    return values.parse(f"stages.{case.stage}", lambda params: why_skip(params, size), case.typed_params())
+
+
+def known_shape(pod: PodConfig, shape: SliceShape | None, hosts: int | None) -> PodShape | None:
+    """The pod's shape, where it can be told before its devices are up."""
+    if shape and pod.platform != "cpu":
+        return PodShape.of_tpus(shape, pod.slices)
+    hosts = shape.hosts * pod.slices if shape else hosts
+    return (
+        PodShape.of_cpus(hosts, pod.devices_per_host, pod.slices) if hosts and pod.platform == "cpu" else None
+    )

@@ -4,15 +4,17 @@ import contextlib
 import time
 import traceback
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 
-from xrt.config.schema import Config, PodConfig
+from xrt.config.flags import load_flag_sets
+from xrt.config.schema import Config, PodConfig, ScalingConfig
+from xrt.config.shipped import named_pipelines
 from xrt.errors import InputError, StoreError
 from xrt.orchestrator.destination import choose_destination
 from xrt.orchestrator.execution import CaseError
 from xrt.orchestrator.pipelines import find_pipeline, loaded_pipeline, users_traceback
-from xrt.orchestrator.plan import Stage, resolve_stages
+from xrt.orchestrator.plan import Stage, configured_cases, known_shape, resolve_stages
 from xrt.orchestrator.progress import Progress
 from xrt.orchestrator.workflow import Workflow
 from xrt.pod import rollcall
@@ -31,7 +33,12 @@ def run_config(config: Config, progress: Progress) -> Run:
     """Raises InputError for bad input. Any other failure ends in an `incomplete` run that says why."""
     stages = resolve_stages(config)
     path = find_pipeline(config.pipeline)
+    load_flag_sets(config.pod.flags)
     target = resolve(config.pod)
+    if shape := known_shape(target.pod, target.pod.slice_shape(), target.pod.hosts):
+        configured_cases(config, stages, shape)
+    if config.scaling != ScalingConfig() and path == named_pipelines()["bench"]:
+        progress.say("The pipeline bench does not use `scaling`; set pipeline=scaling to sweep host counts.")
     with loaded_pipeline(path) as pipeline:
         location = choose_destination(config.out, progress.say)
         store = RunStore(location, config=asdict(config), versions=rollcall.versions())
@@ -64,11 +71,13 @@ def gang_for(
         gang = Gang(reservation, config, store.attempt)
         stack.callback(gang.kill)
         store.describe(pod=_describe(target.pod, reservation))
-        store.plan(case.row() for stage in stages for case in stage.cases(hosts))
+        if shape := known_shape(replace(target.pod, platform=gang.platform), reservation.shape, hosts):
+            store.plan(case.row() for case in configured_cases(config, stages, shape))
         with _span(store, "roll_call"):
             gang.roll_call()
         with _span(store, "join"):
             gang.join()
+        store.plan(case.row() for case in configured_cases(config, stages, gang.shape))
         store.describe(platform=gang.platform)
         store.append("devices", gang.device_rows())
         store.append("hosts", gang.host_rows())

@@ -8,13 +8,15 @@ from typing import Any
 import pyarrow as pa
 
 from xrt.config import values
-from xrt.config.schema import Config
-from xrt.orchestrator.execution import execute
-from xrt.orchestrator.plan import resolve_stage
+from xrt.config.schema import Config, scaling_mode
+from xrt.orchestrator.execution import Executor
+from xrt.orchestrator.plan import check_suited, resolve_stage, scaling_hosts
 from xrt.orchestrator.progress import Progress
 from xrt.pod.gang import Gang
 from xrt.results.store import CaseKey, RunStore
 from xrt.results.tables import Finding
+
+_NOT_FAILED = ("passed", "skipped")
 
 
 class StageResult:
@@ -22,7 +24,7 @@ class StageResult:
 
     def __init__(self, store: RunStore, keys: Sequence[CaseKey]) -> None:
         self._store, self._keys = store, keys
-        self.passed: bool = all(store.cases[key].status == "passed" for key in keys)
+        self.passed: bool = all(store.cases[key].status in _NOT_FAILED for key in keys)
 
     @cached_property
     def cases(self) -> pa.Table:
@@ -45,27 +47,43 @@ class Workflow:
         self.hosts: int = len(gang.seats)
         self.stages: list[str] = list(config.stages)
         self._gang, self._store, self._progress = gang, store, progress
+        self._executor = Executor(gang, store, progress)
         self._has_findings = False
         self._failure: BaseException | None = None
 
-    def run(self, stage: str, /, *, hosts: int | None = None, repeat: int = 0, **params: Any) -> StageResult:
+    @property
+    def scaling_hosts(self) -> list[int]:
+        """The host counts of `scaling.hosts`, the most first."""
+        return scaling_hosts(self.config, self._gang.shape)
+
+    def run(
+        self,
+        stage: str,
+        /,
+        *,
+        hosts: int | None = None,
+        repeat: int = 0,
+        scaling: str | None = None,
+        **params: Any,
+    ) -> StageResult:
         """Runs each case of a stage that the run does not hold yet.
 
         `params` replace the stage's own, and may be sweeps. `hosts` uses that many of the pod's hosts.
-        A higher `repeat` measures the same cases afresh.
+        A higher `repeat` measures the same cases afresh. `scaling` fits their load to the host count.
         """
         self._raise_failure()
         count = self.hosts if hosts is None else values.parse("hosts", values.integer(1), hosts)
-        chosen = self._gang.choose_hosts(count)
         repeat = values.parse("repeat", values.integer(0), repeat)
-        cases = resolve_stage(self.config, stage, params).cases(count, repeat)
+        mode = values.parse("scaling", values.optional(scaling_mode), scaling)
+        cases = resolve_stage(self.config, stage, params).cases(count, repeat, mode)
+        check_suited(cases, self._gang.shape)
         try:
             rows = [case.row() for case in cases]
             self._store.plan(rows)
             self._progress.stage_started(rows)
             for case in cases:
                 if case.key not in self._store.cases:
-                    execute(case, chosen, self._gang, self._store, self._progress)
+                    self._executor.execute(case)
         except BaseException as error:
             self._failure = error
             raise
@@ -83,7 +101,9 @@ class Workflow:
 
     def _verdict(self) -> str:
         self._raise_failure()
-        if not self._store.cases and not self._has_findings:
-            self.finding("nothing_ran", "the pipeline ran no case, so nothing has been shown to work")
-        failed = self._has_findings or any(case.status != "passed" for case in self._store.cases.values())
+        statuses = {case.status for case in self._store.cases.values()}
+        if statuses <= {"skipped"} and not self._has_findings:
+            why = "every case was skipped" if statuses else "the pipeline ran no case"
+            self.finding("nothing_ran", f"{why}, so nothing has been shown to work")
+        failed = self._has_findings or not statuses <= set(_NOT_FAILED)
         return "failed" if failed else "passed"

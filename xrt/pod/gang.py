@@ -3,11 +3,14 @@
 import json
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import pyarrow as pa
 from ray.util.tpu import get_tpu_coordinator_env_vars
 
+from xrt.config.flags import load_flag_sets
 from xrt.config.schema import Config
 from xrt.errors import InputError
 from xrt.pod import rollcall
@@ -15,17 +18,26 @@ from xrt.pod.actors import Actors
 from xrt.pod.deadline import Deadline
 from xrt.pod.errors import PodError
 from xrt.pod.host import Roster
+from xrt.pod.machine import Room
 from xrt.pod.reservation import Reservation, Seat
-from xrt.pod.subsets import Place, choose_hosts
+from xrt.pod.subsets import PodShape
 from xrt.results.tables import Finding, from_ipc
 from xrt.runtime.shardings import Index
 from xrt.runtime.startup import Backend, Membership
 from xrt.stages.arrays import Layout, LocalParts
 from xrt.stages.case import Case
+from xrt.stages.wiring import Site, Wiring
 
 _LEAVE_SECONDS = 30
 # JAX's own limits fall after ours, so that the driver, which can name a host, speaks first.
 _MARGIN_SECONDS = 60
+
+
+@dataclass(frozen=True)
+class Gathered:
+    tables: dict[str, pa.Table]
+    ran: str | None = None
+    traces: Mapping[int, bytes] = field(default_factory=dict)
 
 
 class Gang:
@@ -40,14 +52,16 @@ class Gang:
         self._actors = Actors(reservation, [self._variables(seat) for seat in self.seats])
         self._answers: dict[int, dict[str, Any]] = {}
         self._backends: dict[int, Backend] = {}
+        self.rooms: dict[int, Room] = {}
 
     def roll_call(self) -> None:
         """Every host has finished its imports before any waits for another."""
-        self._answers = self._actors.call_all("roll_call", doing="while starting", limit=self._startup)
+        sets = load_flag_sets(self._config.pod.flags)
+        self._answers = self._actors.call_all("roll_call", sets, doing="while starting", limit=self._startup)
         self._actors.logs = {host: answer["log"] for host, answer in self._answers.items()}
         setups = {host: answer["versions"] | answer["flags"] for host, answer in self._answers.items()}
         if findings := rollcall.mismatches(
-            setups, rollcall.versions() | rollcall.flags(), self._actors.names
+            setups, rollcall.versions() | rollcall.flags(sets), self._actors.names
         ):
             raise PodError(*findings)
         if self.platform == "tpu":
@@ -57,21 +71,36 @@ class Gang:
         doing, limit = "while starting JAX", self._startup
         leader = self.seats[self._process_ids.index(0)]
         endpoints = self._actors.call("free_endpoint", {leader.host: [leader.node.address]}, doing, limit)
-        members = {seat.host: [self._membership(seat, endpoints[leader.host])] for seat in self.seats}
+        numa = self._config.pod.numa_interleave
+        members = {seat.host: [self._membership(seat, endpoints[leader.host]), numa] for seat in self.seats}
         self._backends = self._actors.call("join", members, doing, limit)
         if findings := confirm_backends(
             self._backends, self._actors.names, self.platform, self._wanted_devices()
         ):
             raise PodError(*findings)
         jax_ids = [[device.jax_id for device in backend.devices] for backend in self._backends.values()]
-        roster = Roster(
-            self._process_ids, jax_ids, self._attempt, self._config.timeouts.case + _MARGIN_SECONDS
+        self._wiring = Wiring(
+            [
+                Site(seat.host, seat.slice, device.coords)
+                for seat in self.seats
+                for device in self._backends[seat.host].devices
+            ]
         )
-        self._actors.call_all("take_roster", roster, doing=doing, limit=limit)
+        patience = self._config.timeouts.case + _MARGIN_SECONDS
+        roster = Roster(self._process_ids, jax_ids, self._wiring, self._attempt, patience, self._config.trace)
+        self.rooms = self._actors.call_all("take_roster", roster, doing=doing, limit=limit)
 
     @property
     def devices_per_host(self) -> int:
         return len(self._backends[0].devices)
+
+    @property
+    def device_kind(self) -> str:
+        return self._backends[0].devices[0].kind
+
+    @cached_property
+    def shape(self) -> PodShape:
+        return PodShape.of(self._wiring)
 
     def host_rows(self) -> list[dict[str, Any]]:
         return [
@@ -87,6 +116,7 @@ class Gang:
                 "platform": self._backends[seat.host].platform,
                 "versions": json.dumps(self._answers[seat.host]["versions"]),
                 "flags": json.dumps(self._answers[seat.host]["flags"]),
+                "numa": self.rooms[seat.host].numa,
             }
             for seat in self.seats
         ]
@@ -97,13 +127,11 @@ class Gang:
             {"host": host, "device": ordinal, **vars(device)} for ordinal, (host, device) in enumerate(held)
         ]
 
-    def choose_hosts(self, count: int) -> list[int]:
-        def corner(backend: Backend) -> tuple[int, ...] | None:
-            return min((device.coords for device in backend.devices if device.coords), default=None)
-
-        return choose_hosts(
-            [Place(seat.slice, corner(self._backends[seat.host])) for seat in self.seats], count
-        )
+    def memcpy_seconds(self, size_bytes: int) -> float:
+        """On one host, while the others are idle."""
+        arguments = {0: [size_bytes]}
+        answers = self._actors.call("memcpy_seconds", arguments, "while timing memcpy", self._case_deadline())
+        return float(answers[0])
 
     def index_maps(
         self, hosts: Sequence[int], layouts: Mapping[str, Layout]
@@ -111,17 +139,20 @@ class Gang:
         arguments = dict.fromkeys(hosts, (hosts, layouts))
         return self._actors.call("index_map", arguments, "while laying out inputs", self._case_deadline())
 
-    def run_case(self, case: Case, inputs: Mapping[int, Mapping[str, LocalParts]]) -> dict[str, pa.Table]:
+    def run_case(self, case: Case, inputs: Mapping[int, Mapping[str, LocalParts]]) -> Gathered:
         """Runs on the hosts that `inputs` names, and gathers their tables."""
         hosts = list(inputs)
         arguments = {host: (case, hosts, inputs[host]) for host in hosts}
         answers = self._actors.call(
             "run_case", arguments, f"during stage {case.stage}", self._case_deadline()
         )
-        return {
-            table: pa.concat_tables([from_ipc(answer[table]) for answer in answers.values()])
-            for table in answers[hosts[0]]
+        tables = {
+            table: pa.concat_tables([from_ipc(answer.tables[table]) for answer in answers.values()])
+            for table in answers[hosts[0]].tables
         }
+        ran = dict.fromkeys(what for answer in answers.values() for what in answer.ran)
+        traces = {host: answer.trace for host, answer in answers.items() if answer.trace}
+        return Gathered(tables, "; ".join(ran) or None, traces)
 
     def leave(self) -> None:
         self._actors.call_all(

@@ -13,15 +13,18 @@ import ray.util.tpu
 from ray._common.network_utils import build_address
 from ray._private.accelerators.tpu import wait_for_tpu_vfio_ready
 
-from xrt.pod import rollcall
+from xrt.config.flags import merged
+from xrt.pod import machine, rollcall
 from xrt.pod.blame import Failure
 from xrt.results.tables import make_table, to_ipc
 from xrt.runtime import startup
+from xrt.runtime.memory import memory_limit
 from xrt.runtime.shardings import Index
 from xrt.stages.arrays import Layout, LocalParts
 from xrt.stages.case import KINDS, Case
 from xrt.stages.group import Group
 from xrt.stages.loop import Bench
+from xrt.stages.wiring import Wiring
 
 # Methods in this group answer while the host is busy with a case.
 WATCH_GROUP = "watch"
@@ -33,8 +36,19 @@ class Roster:
 
     process_ids: Sequence[int]
     jax_ids: Sequence[Sequence[int]]
+    wiring: Wiring
     attempt: int
     barrier_seconds: float
+    trace: bool
+
+
+@dataclass(frozen=True)
+class Report:
+    """One host's share of a case."""
+
+    tables: Mapping[str, bytes]
+    ran: Sequence[str]
+    trace: bytes | None
 
 
 class Host:
@@ -53,11 +67,12 @@ class Host:
             summary = f"{type(error).__name__}: {error}".partition("\n")[0]
             return Failure(summary, traceback.format_exc().strip())
 
-    def roll_call(self) -> dict[str, Any]:
+    def roll_call(self, flag_sets: Mapping[str, str]) -> dict[str, Any]:
         """Plain data, which a driver can read even when this host runs other code."""
+        os.environ.update(merged(flag_sets, os.environ))  # XLA and libtpu read them when the backend starts.
         return {
             "versions": rollcall.versions(),
-            "flags": rollcall.flags(),
+            "flags": rollcall.flags(flag_sets),
             "pid": os.getpid(),
             "tpu_chips": ray.util.tpu.get_num_tpu_chips_on_node(),
             "log": ray._private.worker.global_worker.get_err_file_path(),
@@ -72,24 +87,30 @@ class Host:
             probe.bind((address, 0))
             return str(build_address(address, probe.getsockname()[1]))
 
-    def join(self, member: startup.Membership) -> startup.Backend:
+    def join(self, member: startup.Membership, numa_interleave: bool) -> startup.Backend:
+        if numa_interleave:
+            machine.interleave_numa()
         if member.platform == "tpu":
             # Chips stay busy for seconds after their last user is killed, and libtpu does not retry.
             wait_for_tpu_vfio_ready()
         return startup.join(member)
 
-    def take_roster(self, roster: Roster) -> None:
+    def take_roster(self, roster: Roster) -> machine.Room:
         self._roster = roster
+        limits = [memory_limit(device) for device in startup.devices_by_id(roster.jax_ids[self._host])]
+        return machine.survey(min(filter(None, limits), default=None))
+
+    def memcpy_seconds(self, size_bytes: int) -> float:
+        return machine.memcpy_seconds(size_bytes)
 
     def index_map(self, hosts: Sequence[int], layouts: Mapping[str, Layout]) -> dict[str, set[Index]]:
         """The parts of each array that this host's devices hold."""
         group = self._group(hosts)
         return {name: set(group.index_map(layout).values()) for name, layout in layouts.items()}
 
-    def run_case(
-        self, case: Case, hosts: Sequence[int], inputs: Mapping[str, LocalParts]
-    ) -> dict[str, bytes]:
-        bench = Bench(startup.get_client(case.client), self._group(hosts), case.seed, inputs)
+    def run_case(self, case: Case, hosts: Sequence[int], inputs: Mapping[str, LocalParts]) -> Report:
+        client = startup.get_client(case.client)
+        bench = Bench(client, self._group(hosts), case.seed, inputs, self._roster.trace)
         measured = bench.measure(functools.partial(KINDS[case.kind].run, case.typed_params()))
         shared = {
             "case_id": case.id,
@@ -99,7 +120,9 @@ class Host:
             "host": self._host,
             "attempt": self._roster.attempt,
         }
-        return {name: to_ipc(make_table(name, rows, **shared)) for name, rows in vars(measured).items()}
+        rows = {"timings": measured.timings, "checks": measured.checks, "metrics": measured.metrics}
+        tables = {name: to_ipc(make_table(name, rows[name], **shared)) for name in rows}
+        return Report(tables, measured.ran, measured.trace)
 
     def leave(self) -> None:
         startup.leave()
@@ -113,5 +136,6 @@ class Host:
         process_ids = [roster.process_ids[host] for host in hosts]
         return Group(
             {device: ordinals[device.id] for device in devices},
+            roster.wiring,
             startup.barrier_among(process_ids, roster.barrier_seconds),
         )

@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 from importlib import metadata
 
+from xrt.config.flags import merged
 from xrt.config.shipped import PACKAGE
 from xrt.results.tables import Finding
 from xrt.version import VERSION
@@ -35,8 +36,10 @@ def versions() -> dict[str, str]:
     return {"python": platform.python_version(), **installed, "xrt": VERSION, CODE: _code_digest()}
 
 
-def flags() -> dict[str, str]:
-    return {name: value for name in _FLAGS if (value := " ".join(os.environ.get(name, "").split()))}
+def flags(sets: Mapping[str, str]) -> dict[str, str]:
+    """This process's own, merged with the flag sets."""
+    variables = {**os.environ, **merged(sets, os.environ)}
+    return {name: value for name in (*_FLAGS, *sets) if (value := " ".join(variables.get(name, "").split()))}
 
 
 def _version(package: str) -> str | None:

@@ -1,13 +1,19 @@
-"""Chooses the hosts for a case that uses fewer than all of them."""
+"""The shape of a pod, and the hosts for a case that uses fewer than all of them."""
 
 import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from typing import Self
 
 import numpy as np
 
+from xrt.config.hardware import SliceShape
 from xrt.errors import InputError
+from xrt.stages.group import GroupSize
+from xrt.stages.wiring import Wiring
+from xrt.wording import plural
 
 
 @dataclass(frozen=True)
@@ -16,18 +22,57 @@ class Place:
     corner: tuple[int, ...] | None  # The lowest coordinates among the host's chips; None on CPU.
 
 
-def choose_hosts(places: Sequence[Place], count: int) -> list[int]:
-    """Whole slices, or a part of one. `places` is indexed by host."""
-    per_slice = sum(place.slice == 0 for place in places)
-    choices = {hosts: list(range(hosts)) for hosts in range(per_slice, len(places) + 1, per_slice)}
-    if places[0].corner is None:
-        choices |= {hosts: list(range(hosts)) for hosts in range(1, per_slice)}
-    elif per_slice == len(places):  # In a pod of several slices, the TPU compiler fails on a part of one.
-        choices |= _cuboids(np.array([place.corner for place in places]))
-    if count not in choices:
-        valid = ", ".join(map(str, sorted(choices)))
-        raise InputError(f"this pod cannot give {count} hosts. It can give: {valid}.")
-    return choices[count]
+@dataclass(frozen=True)
+class PodShape:
+    places: Sequence[Place]  # By host.
+    devices_per_host: int
+
+    @classmethod
+    def of(cls, wiring: Wiring) -> Self:
+        hosts = [list(sites) for _, sites in itertools.groupby(wiring.sites, key=lambda site: site.host)]
+        corners = [min((site.coords for site in sites if site.coords), default=None) for sites in hosts]
+        return cls(
+            [Place(sites[0].slice, at) for sites, at in zip(hosts, corners, strict=True)], len(hosts[0])
+        )
+
+    @classmethod
+    def of_cpus(cls, hosts: int, devices_per_host: int, slices: int = 1) -> Self:
+        return cls([Place(host * slices // hosts, None) for host in range(hosts)], devices_per_host)
+
+    @classmethod
+    def of_tpus(cls, shape: SliceShape, slices: int) -> Self:
+        """The right counts, though not which host is where."""
+        corners = list(itertools.product(*map(range, shape.host_grid)))
+        return cls([Place(number, at) for number in range(slices) for at in corners], shape.devices_per_host)
+
+    @property
+    def hosts(self) -> int:
+        return len(self.places)
+
+    @property
+    def is_tpu(self) -> bool:
+        return self.places[0].corner is not None
+
+    @cached_property
+    def subsets(self) -> dict[int, list[int]]:
+        """The hosts to use for each count that can be had: whole slices, or a part of one."""
+        per_slice = sum(place.slice == 0 for place in self.places)
+        choices = {hosts: list(range(hosts)) for hosts in range(per_slice, self.hosts + 1, per_slice)}
+        if not self.is_tpu:
+            choices |= {hosts: list(range(hosts)) for hosts in range(1, per_slice)}
+        elif per_slice == self.hosts:  # In a pod of several slices, the TPU compiler fails on a part of one.
+            choices |= _cuboids(np.array([place.corner for place in self.places]))
+        return dict(sorted(choices.items()))
+
+    def choose(self, count: int) -> list[int]:
+        if count not in self.subsets:
+            valid = ", ".join(map(str, self.subsets))
+            raise InputError(f"this pod cannot give {plural(count, 'host')}. It can give: {valid}.")
+        return self.subsets[count]
+
+    def size(self, count: int) -> GroupSize:
+        slices = len({self.places[host].slice for host in self.choose(count)})
+        return GroupSize(count, self.devices_per_host, slices, self.is_tpu)
 
 
 def _cuboids(corners: np.ndarray) -> dict[int, list[int]]:

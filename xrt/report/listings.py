@@ -1,6 +1,6 @@
 """The output of `xrt plan` and `xrt list`."""
 
-import itertools
+from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,22 +13,63 @@ from xrt.wording import plural
 
 def print_plan(plan: Mapping[str, Any], console: Console) -> None:
     pod = plan["pod"]
-    rows = []
-    for stage, group in itertools.groupby(plan["cases"], key=lambda case: case["stage"]):
-        cases = list(group)
-        for label, case in zip(text.case_labels([case["params"] for case in cases]), cases, strict=True):
-            memory = (format_size(case[f"{side}_memory_bytes"]) for side in ("device", "host"))
-            rows.append([case["id"], stage, label, *memory])
-    headers = ["id", "stage", "case", "per device", "per host"]
-    console.print(text.table(headers, rows, numeric=headers[3:]))
+    is_compiled = any("compiled" in case for case in plan["cases"])
+    stages = defaultdict(list)
+    for case in plan["cases"]:
+        stages[case["stage"]].append(case)
+    rows: list[list[str]] = []
+    notes: list[str] = []
+    for stage, cases in stages.items():
+        labels = text.case_labels([{**case["params"], "hosts": case["hosts"]} for case in cases])
+        remarks: defaultdict[str, list[str]] = defaultdict(list)
+        for label, case in zip(labels, cases, strict=True):
+            device, host = (format_size(case[f"{side}_memory_bytes"]) for side in ("device", "host"))
+            if is_compiled:
+                rows.append([stage, label, device, *_compiled_cells(case)])
+            else:
+                rows.append([case["id"], stage, label, device, host])
+            for remark in _remarks(case):
+                remarks[remark].append(label)
+        notes += text.grouped_notes(stage, remarks)
+    if is_compiled:
+        headers = ["stage", "case", "estimate", "compiled", "outcome"]
+        console.print(text.table(headers, rows, numeric=headers[2:4]))
+    else:
+        headers = ["id", "stage", "case", "per device", "per host"]
+        console.print(text.table(headers, rows, numeric=headers[3:]))
+    console.line(min(len(notes), 1))
+    for note in notes:
+        console.print(note, soft_wrap=True)
     size = f"{plural(pod['hosts'], 'host')} of {plural(pod['devices_per_host'], 'device')}"
     console.print(f"\n{plural(len(rows), 'case')} on {size}.")
+    if is_compiled:
+        console.print("Memory is for one device. The programs were compiled, and none was run.")
     if pod["assumed"]:
         console.print("That pod is assumed. Set pod.hosts, or pod.accelerator and pod.topology.")
 
 
+def _compiled_cells(case: Mapping[str, Any]) -> list[str]:
+    compiled = case.get("compiled")
+    if compiled is None:
+        return ["", "skipped"]
+    memory, status = compiled["device_memory_bytes"], compiled["status"].replace("_", " ")
+    if status == "compiled":
+        status = "skipped" if case["skip"] else "rewritten" if compiled["detail"] else "fits"
+    return [format_size(memory) if memory else "", status]
+
+
+def _remarks(case: Mapping[str, Any]) -> list[str]:
+    detail = case.get("compiled", {}).get("detail")
+    return [
+        *([f"a run would skip it; {case['skip']}"] if case["skip"] else []),
+        *([detail] if detail else []),
+    ]
+
+
 def print_catalogue(catalogue: Mapping[str, Any], console: Console) -> None:
     console.print(text.table(["config", "what it does"], catalogue["configs"].items()))
+    console.print()
+    console.print(text.table(["flag set", "what it does"], catalogue["flag_sets"].items()))
     for name, kind in catalogue["kinds"].items():
         console.print(f"\nStage kind {name}: {kind['about']}", style="bold")
         rows = [

@@ -16,6 +16,7 @@ from rich.progress import (
 )
 
 from xrt.report import text
+from xrt.wording import plural
 
 
 class PlainProgress:
@@ -27,6 +28,7 @@ class PlainProgress:
         labels = text.case_labels([json.loads(case["params"]) for case in cases])
         self._names = {
             case["case_id"]: f"{case['stage']} {label}".strip()
+            + (f" on {plural(case['hosts'], 'host')}" if case["scaling"] else "")
             for case, label in zip(cases, labels, strict=True)
         }
 
@@ -38,7 +40,8 @@ class PlainProgress:
 
     def case_ended(self, case: Mapping[str, Any], done: int, planned: int) -> None:
         name = self._names[case["case_id"]]
-        self.say(f"[{done}/{planned}] {name}: {case['status']} in {case['wall_seconds']:.2f} s")
+        how = f"; {case['reason']}" if case["status"] == "skipped" else f" in {case['wall_seconds']:.2f} s"
+        self.say(f"[{done}/{planned}] {name}: {case['status']}{how}")
 
 
 class LiveProgress(PlainProgress):

@@ -1,16 +1,15 @@
 """A run in the terminal and as JSON: the verdict, the findings, then a table for each stage."""
 
-import itertools
 import json
 from collections import Counter, defaultdict
 from typing import Any
 
 from rich.console import Console
-from rich.table import Table
 from rich.text import Text
 
+from xrt.analysis.scaling import scaling_points, size_fits
 from xrt.analysis.summary import remarks, summarize_checks, summarize_timings
-from xrt.report import text
+from xrt.report import stage_tables, text
 from xrt.results.run import Run
 from xrt.wording import plural
 
@@ -35,14 +34,25 @@ def summarize(run: Run) -> dict[str, Any]:
     for case in cases:
         key = case["stage"], case["case_id"]
         case.update(
-            params=json.loads(case["params"]), timings=timings[key], checks=checks.get(key), remarks=said[key]
+            params=json.loads(case["params"]),
+            base_params=case["base_params"] and json.loads(case["base_params"]),
+            timings=timings[key],
+            checks=checks.get(key),
+            remarks=said[key],
         )
+    counts = defaultdict(set)
+    for case in cases:
+        counts[case["stage"]].add(case["hosts"])
+    swept = [case for case in cases if case["scaling"] or len(counts[case["stage"]]) > 1]
     return {
         **outcome(run),
         "pod": run.pod,
         "devices": run.devices.num_rows,
         "findings": run.findings.to_pylist(),
         "cases": cases,
+        "scaling": scaling_points(swept),
+        "fits": size_fits(swept),
+        "ceilings": run.ceilings,
     }
 
 
@@ -51,19 +61,14 @@ def print_summary(run: Run, console: Console) -> None:
     console.print(_verdict(summary), soft_wrap=True)
     if run.platform == "cpu":
         console.print("These hosts ran on CPU: the timings say nothing about TPU hardware.")
+        if any(timing["share_of_ceiling"] for case in summary["cases"] for timing in case["timings"]):
+            console.print("`peak` is the share of one thread's memcpy.")
     _print_findings(summary["findings"], console)
     stages = defaultdict(list)
     for case in summary["cases"]:
         stages[case["stage"]].append(case)
     for stage, cases in stages.items():
-        console.print()
-        console.print(stage, style="bold")
-        if all(case["status"] == "pending" for case in cases):
-            console.print(f"{plural(len(cases), 'case')} not run")
-        else:
-            console.print(_stage_table(cases))
-        for remark in dict.fromkeys(remark for case in cases for remark in case["remarks"]):
-            console.print(remark, soft_wrap=True)
+        _print_stage(stage, cases, summary, console)
     console.print()
     console.print(f"Results: {run.out}", soft_wrap=True)
 
@@ -100,32 +105,23 @@ def _print_findings(findings: list[Row], console: Console) -> None:
         console.print(f"... and {len(findings) - _FINDINGS_SHOWN} more in the findings table")
 
 
-def _stage_table(cases: list[Row]) -> Table:
-    labels = text.case_labels(
-        [{**case["params"], "hosts": case["hosts"], "repeat": case["repeat"]} for case in cases]
-    )
-    # Rows that differ only in their client stand together.
-    rivals = defaultdict(list)
-    for label, case in zip(labels, cases, strict=True):
-        status = Text(case["status"], text.STATUS_STYLES.get(case["status"], "dim"))
-        right = "{passed}/{checked}".format(**case["checks"]) if case["checks"] else ""
-        setting = str([{**case["params"], "client": None}, case["hosts"], case["repeat"]])
-        for timing in case["timings"]:
-            name = label if timing["op"] == case["params"].get("op") else f"{timing['op']} {label}".strip()
-            rivals[setting, timing["op"]].append([name, status, right, *_timing_cells(timing)])
-        if not case["timings"]:
-            rivals[setting, None].append([label, status, right])
-    headers = ["case", "status", "right"]
-    if timed := next((timing for case in cases for timing in case["timings"]), None):
-        headers += ["median", f"{timed['work_unit'] or 'GB'}/s", "slowest", "host/dev"]
-    return text.table(headers, itertools.chain(*rivals.values()), numeric=headers[2:])
-
-
-def _timing_cells(timing: Row) -> list[str]:
-    rate = timing["work_per_second" if timing["work_unit"] else "gb_per_second"]
-    return [
-        text.format_seconds(timing["median_seconds"]),
-        f"{rate:.3g}" if rate < 100 else f"{rate:.0f}",
-        text.format_seconds(timing["slowest_median_seconds"]),
-        f"{timing['slowest_host']}/{timing['slowest_device']}",
-    ]
+def _print_stage(stage: str, cases: list[Row], summary: Row, console: Console) -> None:
+    points, fits = ([row for row in summary[name] if row["stage"] == stage] for name in ("scaling", "fits"))
+    modes = dict.fromkeys(f"{point['scaling']} scaling" for point in points if point["scaling"])
+    about = ", ".join(filter(None, [stage_tables.shared_op(cases), *modes]))
+    console.print()
+    console.print(f"{stage} ({about})" if about else stage, style="bold")
+    if all(case["status"] == "pending" for case in cases):
+        console.print(f"{plural(len(cases), 'case')} not run")
+        return
+    scaled = {point["case_id"] for point in points}
+    labels = zip(stage_tables.labels_of(cases), cases, strict=True)
+    rest = [(label, case) for label, case in labels if case["case_id"] not in scaled]
+    tables = [stage_tables.scaling_table(points)] if points else []
+    tables += [stage_tables.case_table(rest)] if rest else []
+    tables += [stage_tables.fit_table(fits)] if fits else []
+    for position, table in enumerate(tables):
+        console.line(min(position, 1))
+        console.print(table)
+    for note in stage_tables.notes(cases):
+        console.print(note, soft_wrap=True)

@@ -1,7 +1,7 @@
 """The pieces that terminal output is made of."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import PurePath
 from typing import Any
 
@@ -10,10 +10,15 @@ from rich.console import Console
 from rich.table import Table
 
 from xrt.config.values import format_size
+from xrt.wording import plural
 
 STATUS_STYLES = {"passed": "green", "failed": "red", "error": "red", "incomplete": "yellow"}
 # The parameters that tell cases apart at a glance. Others are shown where they vary.
-_HEADLINE = ("check", "op", "size", "model")
+_HEADLINE = ("check", "op", "size", "total_size", "model")
+_SIZES = ("size", "total_size", "chunk_size")
+# The values of these say which parameter they are of.
+_SELF_NAMING = ("client", "strategy", "mode", "scope", "reduce", "dtype")
+_NAMED_IN_A_NOTE = 3
 
 
 def console(*, stderr: bool = False) -> Console:
@@ -33,20 +38,31 @@ def table(headers: Sequence[str], rows: Iterable[Sequence[Any]], numeric: Sequen
 def case_labels(cases: Sequence[Mapping[str, Any]]) -> list[str]:
     """Short names for the cases of one stage, from their parameters."""
     names = dict.fromkeys(name for params in cases for name in params)
-    varying = [name for name in names if len({str(params.get(name)) for params in cases}) > 1]
+    varying = [name for name in names if len({params.get(name) for params in cases} - {None}) > 1]
+    # A parameter that only some cases have is shown where nothing else tells them apart.
+    if len({tuple(params.get(name) for name in varying) for params in cases}) < len(set(map(str, cases))):
+        varying = [name for name in names if len({params.get(name) for params in cases}) > 1]
     shown = dict.fromkeys([*_HEADLINE, *varying])
     return [
-        " ".join(_written(name, params[name], name in varying) for name in shown if name in params)
+        " ".join(
+            _written(name, params[name], name in varying) for name in shown if params.get(name) is not None
+        )
         for params in cases
     ]
 
 
 def _written(name: str, value: Any, varies: bool) -> str:
-    if name == "size":
-        return format_size(value)
+    if name in _SIZES:
+        value = format_size(value)
     if name in ("model", "weights") and (pinned := re.fullmatch(r"(.+)@(\w+)", value)):
         value = PurePath(pinned[1]).name + (f"@{pinned[2][:7]}" if varies else "")
-    return str(value) if name in (*_HEADLINE, "client") else f"{name}={value}"
+    return str(value) if name in (*_HEADLINE, *_SELF_NAMING) else f"{name}={value}"
+
+
+def grouped_notes(lead: str, labels_by_note: Mapping[str, Sequence[str]]) -> Iterator[str]:
+    for note, labels in labels_by_note.items():
+        who = ", ".join(labels) if len(labels) <= _NAMED_IN_A_NOTE else plural(len(labels), "case")
+        yield f"{f'{lead} {who}'.strip()}: {note}"
 
 
 def format_seconds(seconds: float) -> str:

@@ -1,5 +1,6 @@
 """The names inside a run's folder, shared by the writer and the reader."""
 
+import re
 from collections.abc import Iterable
 
 import pyarrow as pa
@@ -20,6 +21,11 @@ RUN_PREFIX = "run"
 
 def part_name(prefix: str, attempt: int, number: int) -> str:
     return f"{prefix}-{attempt:03}-{number:07}.parquet"
+
+
+def trace_folder(stage: str, case_id: str) -> str:
+    """Laid out so that XProf and TensorBoard open `traces`, with a session for each case."""
+    return f"traces/plugins/profile/{re.sub(r'[^A-Za-z0-9_]+', '-', stage)[:64]}-{case_id}"
 
 
 def list_parts(folder: Folder, table: str) -> list[str]:

@@ -25,6 +25,7 @@ class Run:
         # These stay unset until the hosts have been reserved, and have confirmed their platform.
         self.pod: dict[str, Any] | None = manifest.get("pod")
         self.platform: str | None = manifest.get("platform")
+        self.ceilings: dict[str, Any] | None = manifest.get("ceilings")
         self._committed = set(layout.list_parts(folder, "cases"))
 
     @property

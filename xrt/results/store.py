@@ -86,6 +86,13 @@ class RunStore:
                 layout.write_part(self._folder, name, part, rows)
         self.cases[case["stage"], case["case_id"]] = StoredCase(case["status"], part, frozenset(filled))
 
+    def save_traces(self, key: CaseKey, traces: Mapping[int, bytes]) -> None:
+        folder = layout.trace_folder(*key)
+        with self._writing():
+            for host, trace in traces.items():
+                self._folder.make(folder)
+                self._folder.write(f"{folder}/host-{host}.xplane.pb", trace)
+
     def read(self, table: str, keys: Iterable[CaseKey]) -> pa.Table:
         stored = (self.cases[key] for key in keys)
         return layout.read_parts(self._folder, table, (case.part for case in stored if table in case.tables))

@@ -26,6 +26,11 @@ def memory_info(device: Device) -> MemoryInfo:
     return MemoryInfo(sum(sizes.values()), None, None)
 
 
+def memory_limit(device: Device) -> int | None:
+    limit: int | None = (device.memory_stats() or {}).get("bytes_limit")
+    return limit
+
+
 def live_buffers() -> list[jax.Array]:
     """Every array of this process, whoever made it. A shared buffer can come more than once."""
     return [buffer for array in jax.live_arrays() for buffer in unstable.buffers_of(array)]

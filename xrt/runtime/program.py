@@ -52,6 +52,13 @@ class Program:
     def __hash__(self) -> int:
         return self._hash
 
+    @property
+    def output_specs(self) -> list[jax.ShapeDtypeStruct]:
+        return [
+            jax.ShapeDtypeStruct(output.shape, output.dtype, sharding=sharding)
+            for output, sharding in zip(self.lowered.out_info, self.out_shardings, strict=True)
+        ]
+
     def bytecode(self) -> bytes:
         """The module as a raw compiler takes it."""
         module: Any = self.lowered.compiler_ir()

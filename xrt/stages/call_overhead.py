@@ -2,15 +2,18 @@
 
 from dataclasses import dataclass
 
+import jax
 import numpy as np
 
 from xrt.config import values
+from xrt.runtime import shardings
 from xrt.runtime.data import Data
 from xrt.runtime.program import Program
+from xrt.runtime.unstable import Device
 from xrt.stages.compare import Expected
-from xrt.stages.group import AXIS
-from xrt.stages.kind import Footprint, GroupSize, Sampling, StageKind, param
-from xrt.stages.loop import Bench, Work
+from xrt.stages.group import AXIS, Group, GroupSize
+from xrt.stages.kind import Footprint, Planned, Sampling, StageKind, param
+from xrt.stages.loop import Bench, Operation
 
 _OPS = ["execute", "replicated"]
 _SHARD_BYTES = 4096  # One word, which a TPU pads to a tile.
@@ -23,17 +26,22 @@ class CallOverhead(Sampling):
     calls: int = param(100, values.integer(1), "in each sample")
 
 
-def run(params: CallOverhead, bench: Bench) -> None:
-    client, group, is_alone = bench.client, bench.group, params.op == "execute"
-    target, size = (bench.devices[0], 1) if is_alone else (group.sharding((AXIS,)), group.size)
-    state = [client.transfer_to_device(np.full(size, at, np.uint32), target) for at in range(params.arrays)]
-    # It has no collective, so a slow host slows only itself.
-    program = Program.from_function(
-        lambda *counters: [counter + 1 for counter in counters],
-        *(data.spec for data in state),
-        out_shardings=target,
+def _program(params: CallOverhead, group: Group, device: Device) -> Program:
+    """It has no collective, so a slow host slows only itself."""
+    target = shardings.on_device(device) if params.op == "execute" else group.sharding((AXIS,))
+    specs = [jax.ShapeDtypeStruct((target.num_devices,), np.uint32, sharding=target)] * params.arrays
+    return Program.from_function(
+        lambda *counters: [counter + 1 for counter in counters], *specs, out_shardings=target
     )
-    executable, execute = bench.compile(program), client.execute if is_alone else client.execute_replicated
+
+
+def run(params: CallOverhead, bench: Bench) -> None:
+    client, executable = bench.client, bench.compile(_program(params, bench.group, bench.devices[0]))
+    execute = client.execute if params.op == "execute" else client.execute_replicated
+    state = [
+        client.transfer_to_device(np.full(spec.shape, at, np.uint32), spec.sharding)
+        for at, spec in enumerate(executable.inputs)
+    ]
 
     def chain() -> Data:
         nonlocal state
@@ -42,7 +50,7 @@ def run(params: CallOverhead, bench: Bench) -> None:
         return state[-1]
 
     for _ in bench.rounds(params.runs, params.warmup):
-        bench.time_steps(params.op, chain, repeats=params.calls, work=Work(1, "calls"))
+        bench.time_steps(Operation(params.op, work=1, work_unit="calls", repeats=params.calls), chain)
     # Each call adds one to what the last returned, so a call that was lost shows at the end.
     expected = np.arange(params.arrays, dtype=np.uint32) + np.uint32(
         (params.runs + params.warmup) * params.calls
@@ -58,5 +66,10 @@ def footprint(params: CallOverhead, group: GroupSize) -> Footprint:
 
 
 KIND = StageKind(
-    "runtime", "The cost of a call through the client, on each host", CallOverhead, footprint, run
+    "runtime",
+    "The cost of a call through the client, on each host",
+    CallOverhead,
+    footprint,
+    run,
+    lambda params, group, seed: [Planned(_program(params, group, next(iter(group.ordinals))))],
 )

@@ -6,12 +6,22 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from xrt.stages import call_overhead, collective, host_device, llama_decode, resnet50, spmd
+from xrt.stages import (
+    call_overhead,
+    collective,
+    host_device,
+    link,
+    llama_decode,
+    matmul,
+    memory,
+    resnet50,
+    spmd,
+)
 from xrt.stages.kind import StageKind
 
 KINDS: dict[str, StageKind[Any]] = {
     module.KIND.name: module.KIND
-    for module in (host_device, collective, spmd, call_overhead, resnet50, llama_decode)
+    for module in (host_device, collective, link, memory, matmul, spmd, call_overhead, resnet50, llama_decode)
 }
 
 
@@ -23,11 +33,17 @@ class Case:
     hosts: int
     seed: int
     repeat: int = 0
+    scaling: str | None = None
+    base_params: dict[str, Any] | None = None  # Before they were scaled to the host count.
 
     @cached_property
     def id(self) -> str:
-        """Leaves out the stage's name, versions and hardware, so that runs can be matched case by case."""
-        identity = json.dumps([self.kind, self.params, self.hosts, self.seed, self.repeat], sort_keys=True)
+        """Leaves out the stage's name, versions and hardware, so that runs can be matched case by case.
+
+        It also leaves out null parameters, so one that is added with that default changes no id.
+        """
+        given = {name: value for name, value in self.params.items() if value is not None}
+        identity = json.dumps([self.kind, given, self.hosts, self.seed, self.repeat], sort_keys=True)
         return hashlib.sha256(identity.encode()).hexdigest()[:16]
 
     @property
@@ -52,4 +68,6 @@ class Case:
             "hosts": self.hosts,
             "repeat": self.repeat,
             "params": json.dumps(self.params),
+            "scaling": self.scaling,
+            "base_params": self.base_params and json.dumps(self.base_params),
         }

@@ -1,84 +1,140 @@
-"""Collectives over every device of the group."""
+"""A collective over some axes of a mesh."""
 
-from dataclasses import dataclass
-from typing import Any
+import functools
+from dataclasses import dataclass, replace
 
-import jax
 import jax.numpy as jnp
-import numpy as np
-from jax.sharding import PartitionSpec
 
 from xrt.config import values
-from xrt.runtime.program import Program
-from xrt.runtime.unstable import Device
-from xrt.stages.compare import Expected
-from xrt.stages.group import AXIS
-from xrt.stages.kind import Footprint, GroupSize, Sampling, StageKind, param
-from xrt.stages.loop import Bench
+from xrt.stages import meshes
+from xrt.stages.audit import Intent
+from xrt.stages.collective_ops import OPS, REDUCERS, Setting
+from xrt.stages.group import Group, GroupSize
+from xrt.stages.kind import Footprint, Load, Planned, Sampling, StageKind, param
+from xrt.stages.loop import Bench, Operation
+from xrt.stages.patterns import EXACT_UP_TO, Pattern, Role, Verifier
+from xrt.stages.repeating import auto_repeats, parse_repeats, repeated
 
-# Each dtype holds every whole number up to this one.
-_EXACT_UP_TO = {"float32": 2**24, "bfloat16": 2**8, "float16": 2**11, "int32": 2**31 - 1}
-# Addends repeat with this period, so the reference costs the same at any size. It is a prime, so that a
-# block misplaced by a power of two still shows.
-_PERIOD = 1021
+_ONE_OF = {
+    "across_hosts": "one host",
+    "across_slices": "one slice",
+    "within_host": "one device on each host",
+}
 
 
 @dataclass(frozen=True)
 class Collective(Sampling):
-    op: str = param("all_reduce", values.choice("op", ["all_reduce"]), "all_reduce: a sum over all devices")
-    size: int = param("16MiB", values.size, "bytes in one device's buffer")
-    dtype: str = param("float32", values.dtype(_EXACT_UP_TO), ", ".join(_EXACT_UP_TO))
+    op: str = param("all_reduce", values.choice("op", OPS), ", ".join(OPS))
+    reduce: str | None = param("sum", values.choice("reduction", REDUCERS), "of all_reduce: sum, max, min")
+    size: int = param("16MiB", values.size, "bytes in the larger of a device's input and output")
+    dtype: str = param("float32", values.dtype(EXACT_UP_TO), ", ".join(EXACT_UP_TO))
+    scope: str | None = param("pod", values.choice("scope", meshes.SCOPES), ", ".join(meshes.SCOPES))
+    mesh: str | None = param(
+        None, values.optional(meshes.mesh_text), "instead of a scope: such as 2x4 or 2x-1"
+    )
+    axes: str | None = param(None, values.optional(meshes.axes_text, "all"), "of the mesh: x, y, xy...; all")
+    repeats: int | None = param("auto", parse_repeats, "inside the program, in each sample")
 
 
-def addends(ranks: int, dtype: str, seed: int) -> np.ndarray:
-    """One period of each rank's input: whole numbers whose sum is exact in `dtype`, in any order."""
-    limit = _EXACT_UP_TO[dtype]
-    # With more ranks than the dtype can count, they take turns to add a nonzero value.
-    turns = -(-2 * ranks // limit)
-    largest = limit // -(-ranks // turns)
-    table = np.random.default_rng(seed).integers(1, largest, (ranks, _PERIOD), np.int32, endpoint=True)
-    table[np.add.outer(np.arange(ranks), np.arange(_PERIOD)) % turns != 0] = 0
-    return table
+def settle(params: Collective) -> Collective:
+    params = params if params.op == "all_reduce" else replace(params, reduce=None)
+    if params.mesh is None:
+        if params.axes not in (None, "x"):
+            raise ValueError(f"axes is {params.axes}, which needs a `mesh` such as 2x-1")
+        return replace(params, axes=None)
+    if params.scope != "pod":
+        raise ValueError(f"give either a mesh or a scope, found {params.mesh} and {params.scope}")
+    present = meshes.axes_of(params.mesh)
+    if not set(params.axes or "") <= set(present):
+        raise ValueError(f"axes is {params.axes}, but the mesh {params.mesh} has only {', '.join(present)}")
+    return replace(params, scope=None, axes=params.axes or present)
+
+
+def _arrangement(params: Collective, size: GroupSize) -> meshes.Arrangement:
+    if params.mesh is None:
+        return meshes.of_scope(str(params.scope), size)
+    return meshes.of_mesh(params.mesh, str(params.axes), size)
+
+
+def why_skip(params: Collective, size: GroupSize) -> str | None:
+    if _arrangement(params, size).members > 1:
+        return None
+    return f"nothing would move: there is {_ONE_OF.get(str(params.scope), 'one device in each group')}"
+
+
+def _true_bytes(params: Collective, members: int) -> int:
+    step = jnp.dtype(params.dtype).itemsize * (members if OPS[params.op].has_parts else 1)
+    return max(1, params.size // step) * step
+
+
+class Layout:
+    """A case's groups and programs."""
+
+    def __init__(self, params: Collective, group: Group) -> None:
+        arrangement, op = _arrangement(params, group.counts), OPS[params.op]
+        mesh, members = arrangement.mesh(group), arrangement.members
+        self.groups = arrangement.groups(mesh)
+        fabric = group.wiring.widest_fabric([[group.ordinals[at] for at in each] for each in self.groups])
+        size = _true_bytes(params, members)
+        repeats = params.repeats or auto_repeats(size, fabric)
+        self.operation = Operation(params.op, size, repeats=repeats, group_size=members, fabric=fabric)
+
+        elements = size // jnp.dtype(params.dtype).itemsize // (members if op.has_parts else 1)
+        setting = Setting(arrangement.axes, members, elements, params.dtype, params.reduce or "sum")
+        self.pattern = Pattern(
+            mesh,
+            lambda keys: [op.given(setting, keys).astype(params.dtype)],
+            lambda keys: op.expected(setting, keys).astype(params.dtype),
+        )
+        self.timed = repeated(self.pattern, functools.partial(op.call, setting), Intent(op.opcode, repeats))
+
+
+def programs(params: Collective, group: Group, seed: int) -> list[Planned]:
+    layout = Layout(params, group)
+    return [*layout.pattern.planned, layout.timed]
 
 
 def run(params: Collective, bench: Bench) -> None:
-    group, client, dtype = bench.group, bench.client, jnp.dtype(params.dtype)
-    length = max(1, params.size // dtype.itemsize)
-    table = addends(group.size, params.dtype, bench.seed)
-    expected = _tiled(table.sum(axis=0), length, dtype)
-
-    sharding = group.sharding((AXIS,))
-    spec = jax.ShapeDtypeStruct((group.size * length,), dtype, sharding=sharding)
-    shards = {device: _tiled(table[rank], length, dtype) for device, rank in group.local_ranks.items()}
-    operand = client.transfer_shards_to_device(shards, spec.shape, sharding)
-    del shards
-    all_reduce = jax.shard_map(
-        lambda block: jax.lax.psum(block, AXIS),
-        mesh=group.mesh,
-        in_specs=sharding.spec,
-        out_specs=PartitionSpec(),
-    )
-    executable = bench.compile(Program.from_function(all_reduce, spec, out_shardings=group.sharding(())))
+    layout, group = Layout(params, bench.group), bench.group
+    roles, operations = {}, {}
+    for number, members in enumerate(layout.groups):
+        for rank, device in enumerate(members):
+            roles[device] = Role(number, rank, source=(rank - 1) % len(members))
+            operations[device] = layout.operation
+            if params.op == "ppermute":
+                peer = group.ordinals[members[rank - 1]]
+                fabric = group.wiring.fabric(group.ordinals[device], peer)
+                operations[device] = replace(layout.operation, peer=peer, fabric=fabric)
+    verifier = Verifier(bench, layout.pattern)
+    executable = bench.compile(layout.timed.program, layout.timed.intent)
 
     def one_round() -> None:
-        def verify(device: Device) -> None:
-            bench.verify(params.op, device, client.transfer_from_device(sums[device]), Expected(expected))
-
-        sums = bench.time_steps(
-            params.op, lambda: client.execute_replicated(executable, [operand])[0], size_bytes=expected.nbytes
-        )
-        bench.on_each_device(verify)
+        inputs = verifier.fill(roles)
+        output = bench.time_steps(operations, lambda: bench.client.execute_replicated(executable, inputs)[0])
+        verifier.verify(params.op, output, dict.fromkeys(bench.devices, ""))
 
     for _ in bench.rounds(params.runs, params.warmup):
         one_round()
 
 
-def _tiled(period: np.ndarray, length: int, dtype: np.dtype[Any]) -> np.ndarray:
-    return np.tile(period.astype(dtype), -(-length // period.size))[:length]
+def footprint(params: Collective, size: GroupSize) -> Footprint:
+    """The input, the output, and what the compiler adds. Between slices, data passes through the hosts."""
+    members = _arrangement(params, size).members
+    whole = _true_bytes(params, members)
+    other = whole // members if params.op in ("all_gather", "reduce_scatter") else whole
+    on_one_slice = size.is_tpu and size.slices == 1
+    staged = 2 * whole * size.devices_per_host if size.is_tpu and size.slices > 1 else 0
+    return Footprint(per_device=whole + other + (1 if on_one_slice else 2) * whole, per_host=staged)
 
 
-def footprint(params: Collective, group: GroupSize) -> Footprint:
-    return Footprint(per_device=2 * params.size, per_host=params.size * (1 + group.devices_per_host))
-
-
-KIND = StageKind("collective", "A collective over every device of the pod", Collective, footprint, run)
+KIND = StageKind(
+    "collective",
+    "A collective within hosts, across hosts or slices, or over any axes of a mesh",
+    Collective,
+    footprint,
+    run,
+    programs,
+    settle=settle,
+    why_skip=why_skip,
+    load=Load(("size",)),
+)

@@ -1,65 +1,153 @@
-"""Transfers from host memory to each device and back."""
+"""Transfers from host memory to devices and back."""
 
-from dataclasses import dataclass
+import contextlib
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
 
 import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from xrt.config import values
+from xrt.runtime import shardings
 from xrt.runtime.unstable import Device
-from xrt.stages.compare import Expected
-from xrt.stages.kind import Footprint, GroupSize, Sampling, StageKind, param
+from xrt.stages.group import AXIS, GroupSize
+from xrt.stages.kind import Footprint, Load, Sampling, StageKind, param
+from xrt.stages.lanes import WORD, Lane, Lanes, payload
 from xrt.stages.loop import Bench
+from xrt.stages.strategies import STRATEGIES
+from xrt.wording import plural
 
-_WORD = np.dtype(np.uint32)
-_LANES = 128
-# Odd, so that no word returns to an earlier value within 2**32 rounds.
-_STEP = np.uint32(0x9E3779B1)
+_DEFAULT_BYTES = 16 * 2**20  # Of a transfer, and of a pipelined chunk.
+_MODES = ("all", "alone", "sharded")
+_DIRECTIONS = ("each", "h2d", "d2h", "both")
+_MOST_CHUNKS = 2**16
+_optional_size = values.optional(values.size)
 
 
 @dataclass(frozen=True)
 class HostDevice(Sampling):
-    size: int = param("16MiB", values.size, "bytes for each device")
-    strategy: str = param("simple", values.choice("strategy", ["simple"]), "simple: one blocking transfer")
+    size: int | None = param(None, _optional_size, "bytes for each device; 16MiB if neither size is given")
+    total_size: int | None = param(
+        None, _optional_size, "instead: bytes of one array, sharded over the devices"
+    )
+    devices: int | None = param(
+        "all", values.optional(values.integer(1), "all"), "the first ones of each host"
+    )
+    mode: str = param(
+        "all", values.choice("mode", _MODES), "all: at once; alone: in turn; sharded: one array"
+    )
+    direction: str = param(
+        "each", values.choice("direction", _DIRECTIONS), "each: in turn; h2d; d2h; both: at once"
+    )
+    strategy: str = param("simple", values.choice("strategy", STRATEGIES), ", ".join(STRATEGIES))
+    chunk_size: int | None = param(
+        "auto", values.optional(values.size, "auto"), "auto: 16MiB if pipelined, searched for if chunked"
+    )
+    threads: int | None = param(4, values.integer(1), "for each array, if chunked")
 
 
-def payload(size_bytes: int, seed: int, device: int) -> np.ndarray:
-    """Incompressible words that differ between devices."""
-    words = max(1, size_bytes // _WORD.itemsize)
-    bits = np.random.SFC64([seed, device]).random_raw((words + 1) // 2).view(_WORD)[:words]
-    # Rows of 128 words match the lanes of a TPU tile.
-    return bits if words % _LANES else bits.reshape(-1, _LANES)
+def settle(params: HostDevice) -> HostDevice:
+    if params.total_size is None:
+        params = replace(params, size=params.size or _DEFAULT_BYTES)
+    elif params.size is not None:
+        raise ValueError("give either size or total_size; null removes one")
+    elif params.mode == "alone":
+        raise ValueError("total_size is one array over several devices, so mode cannot be alone; give size")
+    else:
+        params = replace(params, mode="sharded")
+    if params.strategy == "chunked":
+        return params
+    chunk_size = params.chunk_size or _DEFAULT_BYTES if params.strategy == "pipelined" else None
+    return replace(params, chunk_size=chunk_size, threads=None)
+
+
+def why_skip(params: HostDevice, size: GroupSize) -> None:
+    if params.devices and params.devices > size.devices_per_host:
+        raise ValueError(
+            f"devices is {params.devices}, but a host has {plural(size.devices_per_host, 'device')}. "
+            f"Give 1 to {size.devices_per_host}, or all."
+        )
+    array = _array_bytes(params, params.devices or size.devices_per_host)
+    if params.chunk_size and array > params.chunk_size * _MOST_CHUNKS:
+        whole, chunk = values.format_size(array), values.format_size(params.chunk_size)
+        raise ValueError(f"chunk_size is {chunk}, which cuts {whole} into more than {_MOST_CHUNKS:,} chunks")
+
+
+def _array_bytes(params: HostDevice, devices: int) -> int:
+    shards = devices if params.mode == "sharded" else 1
+    each = params.size or (params.total_size or 0) // shards
+    return max(1, each // WORD.itemsize) * WORD.itemsize * shards
 
 
 def run(params: HostDevice, bench: Bench) -> None:
-    sources = bench.on_each_device(
-        lambda device: payload(params.size, bench.seed, bench.group.ordinals[device])
-    )
+    devices = bench.devices[: params.devices]
+    singles = [[device] for device in devices]
+    turns = {"all": [singles], "alone": [[single] for single in singles], "sharded": [[devices]]}
+    for targets in turns[params.mode]:
+        with contextlib.ExitStack() as pools:
+            _measure(params, bench, _lanes(params, bench, targets, pools))
+
+
+def _lanes(
+    params: HostDevice, bench: Bench, targets: Sequence[Sequence[Device]], pools: contextlib.ExitStack
+) -> Lanes:
+    def make(devices: Sequence[Device]) -> Lane:
+        target = shardings.on_device(devices[0])
+        if len(devices) > 1:
+            target = NamedSharding(Mesh(np.array(devices), (AXIS,)), PartitionSpec(AXIS))
+        threads = pools.enter_context(ThreadPoolExecutor(params.threads or 1, thread_name_prefix="xrt-chunk"))
+        words = _array_bytes(params, len(devices)) // WORD.itemsize
+        source = payload(words, bench.seed, bench.group.ordinals[devices[0]])
+        return Lane(devices, STRATEGIES[params.strategy](bench.client, target, threads), source)
+
+    return Lanes(bench, bench.at_once(make, targets))
+
+
+def _measure(params: HostDevice, bench: Bench, lanes: Lanes) -> None:
+    directions = [params.direction] if params.direction in ("h2d", "d2h") else ["h2d", "d2h"]
+    is_searched = params.strategy == "chunked" and not params.chunk_size
+    pieces = lanes.cut(lanes.best_chunk(directions) if is_searched else params.chunk_size or lanes.size)
+    if params.strategy in ("pipelined", "chunked"):
+        bench.ran(f"{plural(len(pieces), 'chunk')} of {values.format_size(pieces[0].nbytes)}")
+        bench.note(chunk_bytes=pieces[0].nbytes)
+
+    if params.direction != "both":
+        for _ in bench.rounds(params.runs, params.warmup):
+            lanes.move("h2d", timed="h2d" in directions)
+            lanes.advance()
+            lanes.move("d2h", timed="d2h" in directions)
+            lanes.verify()
+        return
+    # Each round fetches what the last one sent, while it sends the next.
+    lanes.move("h2d", timed=False)
+    lanes.advance()
     for _ in bench.rounds(params.runs, params.warmup):
-        _round_trip(bench, sources)
+        lanes.move("h2d", "d2h", timed=True)
+        lanes.verify()
+        lanes.advance()
+    lanes.move("d2h", timed=False)
+    lanes.verify()
 
 
-def _round_trip(bench: Bench, sources: dict[Device, np.ndarray]) -> None:
-    client, size = bench.client, sources[bench.devices[0]].nbytes
-
-    def advance(device: Device) -> None:
-        sources[device] += _STEP
-
-    def verify(device: Device) -> None:
-        sent = Expected(sources[device], restore=lambda words: words - _STEP)
-        bench.verify("round_trip", device, fetched[device], sent)
-
-    held = bench.time_each("h2d", lambda to: client.transfer_to_device(sources[to], to), size_bytes=size)
-    # Every word of the source changes while the device holds its copy. An alias would change with it, and
-    # a stale buffer would hold the last round's words, so both fail the check.
-    bench.on_each_device(advance)
-    fetched = bench.time_each("d2h", lambda at: client.transfer_from_device(held[at]), size_bytes=size)
-    bench.on_each_device(verify)
-
-
-def footprint(params: HostDevice, group: GroupSize) -> Footprint:
-    return Footprint(per_device=params.size, per_host=2 * params.size * group.devices_per_host)
+def footprint(params: HostDevice, size: GroupSize) -> Footprint:
+    devices = 1 if params.mode == "alone" else params.devices or size.devices_per_host
+    each = _array_bytes(params, devices) // (devices if params.mode == "sharded" else 1)
+    is_both = params.direction == "both"
+    # The source and what comes back. Shards from a TPU arrive apart, and are then copied together.
+    copies = 2 + (size.is_tpu and params.mode == "sharded" and devices > 1)
+    copies += (1 + is_both) if params.strategy == "pinned" else 0
+    return Footprint(each * (1 + is_both), each * devices * copies, busy_devices=devices)
 
 
 KIND = StageKind(
-    "host_device", "Host to device and back, on every device at once", HostDevice, footprint, run
+    "host_device",
+    "Host memory to devices and back",
+    HostDevice,
+    footprint,
+    run,
+    lambda params, group, seed: [],
+    settle=settle,
+    why_skip=why_skip,
+    load=Load(("size", "total_size")),
 )

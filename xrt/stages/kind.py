@@ -1,12 +1,15 @@
 """What a stage kind is: a parameter dataclass, a memory estimate, and a function run on each host."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
 from xrt.config import values
+from xrt.runtime.program import Program
 from xrt.stages.arrays import GlobalArray
+from xrt.stages.audit import Intent
+from xrt.stages.group import Group, GroupSize
 from xrt.stages.loop import Bench
 
 P = TypeVar("P")
@@ -38,25 +41,44 @@ class Footprint:
 
     per_device: int
     per_host: int
+    busy_devices: int | None = None  # How many of a host's devices hold that at once, if not all.
 
 
 @dataclass(frozen=True)
-class GroupSize:
-    devices: int
-    devices_per_host: int
+class Planned:
+    """A program that a case compiles."""
+
+    program: Program
+    intent: Intent | None = None
+
+
+@dataclass(frozen=True)
+class Load:
+    """The parameters that say how much work a case is, which scaling sweeps adjust."""
+
+    names: tuple[str, ...] = ()
+    is_for_each_device: bool = True  # Otherwise it is for the whole group.
 
 
 @dataclass(frozen=True)
 class StageKind(Generic[P]):
+    """All but `run` and `programs` are called on the driver."""
+
     name: str
     about: str
     params: type[P]
     footprint: Callable[[P, GroupSize], Footprint]
     run: Callable[[P, Bench], None]
-    # Runs on the driver with the device count and the seed. Each host gets the parts that its devices hold.
+    # What `run` compiles, from the seed and a group that may have no real devices.
+    programs: Callable[[P, Group, int], Iterable[Planned]]
+    # Takes the device count and the seed. Each host gets the parts that its devices hold.
     inputs: Callable[[P, int, int], Mapping[str, GlobalArray]] | None = None
-    # Runs on the driver, and raises ValueError for values that are each valid but do not go together.
-    check: Callable[[P], None] | None = None
+    # Fills in defaults that depend on other parameters, and clears those that do not apply, so that equal
+    # cases are one. Raises ValueError for values that are each valid but do not go together.
+    settle: Callable[[P], P] | None = None
+    # Why there is nothing to measure on such a group. Raises ValueError where the parameters do not suit it.
+    why_skip: Callable[[P, GroupSize], str | None] | None = None
+    load: Load = Load()
 
     @property
     def parameters(self) -> dict[str, Parameter]:

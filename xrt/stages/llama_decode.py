@@ -16,8 +16,9 @@ from xrt.runtime import shardings
 from xrt.runtime.data import Data
 from xrt.runtime.program import Program
 from xrt.stages.compare import Expected, Verdict, compare
-from xrt.stages.kind import Footprint, GroupSize, Sampling, StageKind, param
-from xrt.stages.loop import Bench, Work
+from xrt.stages.group import Group, GroupSize
+from xrt.stages.kind import Footprint, Load, Planned, Sampling, StageKind, param
+from xrt.stages.loop import Bench, Operation
 from xrt.stages.models import llama, source, weights
 from xrt.stages.models.llama_config import PRESETS, LlamaConfig, from_hugging_face
 from xrt.wording import unknown
@@ -83,7 +84,7 @@ def _prompt_length(params: LlamaDecode) -> int:
     return params.prompt_tokens if params.prompt is None else _prompt(params, 0).shape[1]
 
 
-def check(params: LlamaDecode) -> None:
+def settle(params: LlamaDecode) -> LlamaDecode:
     config, length = _config(params.model), _prompt_length(params)
     if params.expect is not None and params.prompt is None:
         raise ValueError("`expect` needs a `prompt`")
@@ -95,6 +96,43 @@ def check(params: LlamaDecode) -> None:
         raise ValueError(
             f"{length} prompt tokens and {params.tokens} more pass the model's context of {config.context}"
         )
+    return params
+
+
+def _mesh(split: llama.Split, group: Group) -> Mesh:
+    return Mesh(group.mesh.devices.reshape(split.mesh_shape), llama.AXES)
+
+
+def _programs(params: LlamaDecode, group: Group) -> list[Program]:
+    """Prefill, a decode step, and the reference."""
+    config = _config(params.model)
+    split = llama.Split(config, group.size)
+    mesh = _mesh(split, group)
+    specs = weights.specs(llama.tensors(split), mesh, jnp.dtype(params.dtype))
+    whole, by_head, by_word = (
+        NamedSharding(mesh, PartitionSpec(*spec))
+        for spec in ((), (None, llama.AXES[0]), (None, split.axes(config.vocabulary)))
+    )
+    layout = llama.State([(by_head, by_head)] * config.layers, whole, whole), by_word  # type: ignore[arg-type, list-item]
+
+    def program(function: Any, *arguments: Any, out: Any = layout, donate: Any = ()) -> Program:
+        return Program.from_function(function, specs, *arguments, out_shardings=out, donate=donate)
+
+    prompt = jax.ShapeDtypeStruct((params.batch, _prompt_length(params)), np.int32, sharding=whole)
+    prefill = program(functools.partial(llama.prefill, config, params.tokens), prompt)
+    state, _ = jax.tree.unflatten(jax.tree.structure(layout), prefill.output_specs)
+    return [
+        prefill,
+        program(functools.partial(llama.decode_step, config), state, donate=1),
+        program(functools.partial(_reference, config), state.tokens, out=[by_word, whole]),
+    ]
+
+
+def programs(params: LlamaDecode, group: Group, seed: int) -> list[Planned]:
+    split = llama.Split(_config(params.model), group.size)
+    tensors = llama.tensors(split) if params.model in PRESETS else {}
+    generators = weights.generators(tensors, _mesh(split, group), jnp.dtype(params.dtype))
+    return [Planned(program) for program in (*generators, *_programs(params, group))]
 
 
 class Decoding:
@@ -103,27 +141,14 @@ class Decoding:
     def __init__(self, params: LlamaDecode, bench: Bench) -> None:
         config, self._client, self._steps = _config(params.model), bench.client, params.tokens
         self.split = llama.Split(config, bench.group.size)
-        mesh = Mesh(bench.group.mesh.devices.reshape(self.split.mesh_shape), llama.AXES)
+        mesh = _mesh(self.split, bench.group)
         origin = bench.seed if params.model in PRESETS else source.pin(params.model)
         placed = weights.place(bench.client, llama.tensors(self.split), mesh, jnp.dtype(params.dtype), origin)
-        self._weights, specs = list(placed.values()), {name: data.spec for name, data in placed.items()}
-
-        whole, by_head, by_word = (
-            NamedSharding(mesh, PartitionSpec(*spec))
-            for spec in ((), (None, llama.AXES[0]), (None, self.split.axes(config.vocabulary)))
+        self._weights = list(placed.values())
+        self._prefill, self._step, self._full = map(bench.compile, _programs(params, bench.group))
+        self.prompt = bench.client.transfer_to_device(
+            _prompt(params, bench.seed), self._prefill.inputs[-1].sharding
         )
-        self.prompt = bench.client.transfer_to_device(_prompt(params, bench.seed), whole)
-        layout = llama.State([(by_head, by_head)] * config.layers, whole, whole), by_word  # type: ignore[arg-type, list-item]
-
-        def compiled(function: Any, *arguments: Any, out: Any = layout, donate: Any = ()) -> Any:
-            return bench.compile(
-                Program.from_function(function, specs, *arguments, out_shardings=out, donate=donate)
-            )
-
-        self._prefill = compiled(functools.partial(llama.prefill, config, params.tokens), self.prompt.spec)
-        state, _ = jax.tree.unflatten(jax.tree.structure(layout), self._prefill.outputs)
-        self._step = compiled(functools.partial(llama.decode_step, config), state, donate=1)
-        self._full = compiled(functools.partial(_reference, config), state.tokens, out=[by_word, whole])
         self._state: list[Data] = []
 
     @property
@@ -163,10 +188,11 @@ def run(params: LlamaDecode, bench: Bench) -> None:
         mlp_shards=split.ways(split.axes(split.config.mlp)),
     )
     for _ in bench.rounds(params.runs, params.warmup):
-        bench.time_steps("prefill", decoding.prefill, work=Work(params.batch * length, "tokens"))
-        cached = bench.time_steps(
-            "decode", decoding.decode, repeats=params.tokens, work=Work(params.batch, "tokens")
+        bench.time_steps(
+            Operation("prefill", work=params.batch * length, work_unit="tokens"), decoding.prefill
         )
+        step = Operation("decode", work=params.batch, work_unit="tokens", repeats=params.tokens)
+        cached = client.get_shards(bench.time_steps(step, decoding.decode))
         full, largest = decoding.reference()
         tolerance = TOLERANCES[params.dtype] * float(client.transfer_from_device(largest))
         held = shardings.local_placement(full.shape, full.sharding)
@@ -209,5 +235,7 @@ KIND = StageKind(
     LlamaDecode,
     footprint,
     run,
-    check=check,
+    programs,
+    settle=settle,
+    load=Load(("batch",), is_for_each_device=False),
 )

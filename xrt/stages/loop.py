@@ -5,24 +5,29 @@ import gc
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from operator import itemgetter
 from typing import Any, TypeVar
 
+import jax
 import numpy as np
 
+from xrt.runtime import gloo, unstable
 from xrt.runtime.client import ComputationClient
 from xrt.runtime.data import Data
 from xrt.runtime.executable import Executable
 from xrt.runtime.program import Program
 from xrt.runtime.unstable import Device
+from xrt.stages import tracing
 from xrt.stages.arrays import LocalParts
+from xrt.stages.audit import Intent, audit
 from xrt.stages.compare import Expected, Verdict, compare
 from xrt.stages.group import Group
 
 T = TypeVar("T")
+R = TypeVar("R")
 Row = dict[str, Any]
 # These are also counted within the timed samples alone, where they show whether a state was steady.
 _TIMED_COUNTERS = ("transfers_in", "transfers_out", "copies", "compiles", "executions")
@@ -33,36 +38,67 @@ class Measurements:
     timings: list[Row]
     checks: list[Row]
     metrics: list[Row]
+    ran: list[str]
+    trace: bytes | None
 
 
 @dataclass(frozen=True)
-class Work:
-    """What the devices of an operation do together."""
+class Operation:
+    """What a sample is of. The fields are columns of `timings`."""
 
-    amount: float
-    unit: str
+    op: str
+    bytes: int | None = None
+    work: float | None = None  # What the devices of the operation do together.
+    work_unit: str | None = None
+    repeats: int = 1
+    group_size: int | None = None  # By default, the devices that it ran on.
+    fabric: str | None = None
+    peer: int | None = None
+    hops: int | None = None
+
+
+@dataclass(frozen=True)
+class Task:
+    """A call that returns only when its operation is done. Each of its devices gets a row."""
+
+    operation: Operation
+    devices: Sequence[Device]
+    call: Callable[[], Any]
 
 
 class Bench:
     """What a stage works with on one host. Every host must make the same calls in the same order."""
 
     def __init__(
-        self, client: ComputationClient, group: Group, seed: int, inputs: Mapping[str, LocalParts]
+        self,
+        client: ComputationClient,
+        group: Group,
+        seed: int,
+        inputs: Mapping[str, LocalParts],
+        trace: bool = False,
     ) -> None:
         self.client, self.group, self.seed, self.inputs = client, group, seed, inputs
         self.devices = list(group.local_ranks)
-        self._threads = ThreadPoolExecutor(len(self.devices), thread_name_prefix="xrt-device")
+        # A device can be the end of two transfers at once.
+        self._threads = ThreadPoolExecutor(2 * len(self.devices), thread_name_prefix="xrt-device")
+        self._tracer = tracing.Tracer() if trace else None
         self._epoch = time.time() - time.perf_counter()
-        self._iteration = 0
-        self._timings: list[Row] = []
+        self._iteration = self._samples = 0
+        self._timings: list[tuple[int, Device, Row]] = []  # With the number of the sample.
         self._verdicts: dict[tuple[str, Device], Verdict] = {}
         self._notes: defaultdict[str, float] = defaultdict(float)
+        self._ran: dict[str, None] = {}
+        self._shrinks_sockets = False
 
     def measure(self, stage: Callable[["Bench"], None]) -> Measurements:
         before = self.client.metrics.snapshot()
-        with self._threads:
-            self.group.barrier()
-            stage(self)
+        try:
+            with self._threads:
+                self.group.barrier()
+                stage(self)
+        finally:
+            trace = self._tracer.stop() if self._tracer else None
+        self._mend_sockets()
         checks = [
             {"check": check, "device": self.group.ordinals[device], **asdict(verdict)}
             for (check, device), verdict in self._verdicts.items()
@@ -70,16 +106,30 @@ class Bench:
         checks.sort(key=itemgetter("device"))
         counted = self.client.metrics.since(before) | self._notes
         return Measurements(
-            self._timings, checks, [{"name": name, "value": counted[name]} for name in counted]
+            [row for _, _, row in self._timings] + (self._device_timings(trace) if trace else []),
+            checks,
+            [{"name": name, "value": counted[name]} for name in counted],
+            list(self._ran),
+            trace,
         )
 
     def note(self, **amounts: float) -> None:
         """Stores facts about the case beside its counters."""
         self._notes.update(amounts)
 
-    def compile(self, program: Program) -> Executable:
+    def ran(self, what: str) -> None:
+        """Says what really ran, where the parameters leave that open."""
+        self._ran[what] = None
+
+    def compile(self, program: Program, intent: Intent | None = None) -> Executable:
         """Waits for the slowest compiler, since gloo can fail when hosts launch far apart."""
         executable = self.client.compile(program)
+        self._shrinks_sockets |= gloo.shrinks_sockets(program)
+        if intent:
+            audited = audit(unstable.optimized_hlo(executable.raw), intent)
+            self.ran(audited.ran)
+            for device in self.devices:
+                self.judge("audit", device, audited.verdict)
         self.group.barrier()
         return executable
 
@@ -89,38 +139,29 @@ class Bench:
             self._iteration = iteration
             yield
 
-    def on_each_device(self, work: Callable[[Device], T]) -> dict[Device, T]:
-        """Runs untimed work, such as verification, on one thread a device."""
-        return dict(zip(self.devices, self._threads.map(work, self.devices), strict=True))
+    def at_once(self, work: Callable[[T], R], items: Iterable[T]) -> list[R]:
+        """Runs untimed work, such as verification, on the devices' threads."""
+        return list(self._threads.map(work, items))
 
-    def time_each(self, op: str, work: Callable[[Device], T], *, size_bytes: int) -> dict[Device, T]:
-        """Times `work` for every device of every host at once. It must return only when it is done."""
-        start_line = threading.Barrier(len(self.devices))
-        spans: dict[Device, tuple[float, float]] = {}
+    def time_tasks(self, tasks: Sequence[Task]) -> list[Any]:
+        """Times the tasks of every host at once, each on a thread of its own, and returns their results."""
+        start_line = threading.Barrier(len(tasks))
 
-        def timed(device: Device) -> T:
+        def timed(task: Task) -> tuple[float, Any, float]:
             start_line.wait()
-            began = time.perf_counter()
-            result = work(device)
-            spans[device] = began, time.perf_counter()
-            return result
+            return time.perf_counter(), task.call(), time.perf_counter()
 
         with self._sample():
-            results = self.on_each_device(timed)
-        for device in self.devices:
-            self._record(op, device, *spans[device], 1, bytes=size_bytes, group_size=1)
-        return results
+            outcomes = self.at_once(timed, tasks)
+        for task, (began, _, ended) in zip(tasks, outcomes, strict=True):
+            for device in task.devices:
+                self._record(task.operation, device, began, ended, len(task.devices))
+        return [result for _, result, _ in outcomes]
 
     def time_steps(
-        self,
-        op: str,
-        launch: Callable[[], Data],
-        *,
-        repeats: int = 1,
-        size_bytes: int | None = None,
-        work: Work | None = None,
-    ) -> dict[Device, Data]:
-        """Times `launch`, of `repeats` operations, until each device's shard of its result is ready."""
+        self, operation: Operation | Mapping[Device, Operation], launch: Callable[[], Data]
+    ) -> Data:
+        """Times `launch` until each device's shard of its result is ready. A mapping times some devices."""
 
         def ready_at(device: Device) -> float:
             self.client.wait(shards[device])
@@ -132,10 +173,10 @@ class Bench:
             shards = self.client.get_shards(output)
             # Waiting on the devices in turn would give the later ones the time of the slowest before them.
             ends = list(self._threads.map(ready_at, shards) if len(shards) > 1 else map(ready_at, shards))
-        amounts = {"bytes": size_bytes, "work": work and work.amount, "work_unit": work and work.unit}
         for device, ended in zip(shards, ends, strict=True):
-            self._record(op, device, began, ended, repeats, group_size=output.sharding.num_devices, **amounts)
-        return shards
+            if own := operation.get(device) if isinstance(operation, Mapping) else operation:
+                self._record(own, device, began, ended, output.sharding.num_devices)
+        return output
 
     def verify(self, check: str, device: Device, found: np.ndarray, expected: Expected) -> None:
         self.judge(check, device, compare(found, expected))
@@ -149,33 +190,48 @@ class Bench:
     @contextlib.contextmanager
     def _sample(self) -> Iterator[None]:
         """All hosts start together, and none begins to verify while another is still being timed."""
+        is_kept, self._samples = self._iteration >= 0, self._samples + 1
+        tracer = self._tracer if is_kept else None
+        if tracer:
+            tracer.start()
         collecting, before = gc.isenabled(), self.client.metrics.snapshot()
         gc.disable()
         try:
             self.group.barrier()
-            yield
+            with tracer.sample(self._samples) if tracer else contextlib.nullcontext():
+                yield
             self.group.barrier()
         finally:
             if collecting:
                 gc.enable()
-        if self._iteration >= 0:
+        self._mend_sockets()
+        if is_kept:
             moved = self.client.metrics.since(before)
             for name in _TIMED_COUNTERS:
                 self._notes[f"timed_{name}"] += moved[name]
 
-    def _record(
-        self, op: str, device: Device, began: float, ended: float, repeats: int, **columns: Any
-    ) -> None:
-        if self._iteration >= 0:
-            self._timings.append(
-                {
-                    "op": op,
-                    "device": self.group.ordinals[device],
-                    "iteration": self._iteration,
-                    "start": self._epoch + began,
-                    "seconds": (ended - began) / repeats,
-                    "repeats": repeats,
-                    "clock": "host",
-                    **columns,
-                }
-            )
+    def _mend_sockets(self) -> None:
+        if self._shrinks_sockets:
+            gloo.restore_send_buffers()
+
+    def _record(self, operation: Operation, device: Device, began: float, ended: float, devices: int) -> None:
+        if self._iteration < 0:
+            return
+        row = {
+            **vars(replace(operation, group_size=operation.group_size or devices)),
+            "device": self.group.ordinals[device],
+            "peer_host": None if operation.peer is None else self.group.wiring.sites[operation.peer].host,
+            "iteration": self._iteration,
+            "start": self._epoch + began,
+            "seconds": (ended - began) / operation.repeats,
+            "clock": "host",
+        }
+        self._timings.append((self._samples, device, row))
+
+    def _device_timings(self, trace: bytes) -> list[Row]:
+        times = tracing.device_times(jax.profiler.ProfileData.from_serialized_xspace(trace))
+        return [
+            row | {"clock": "device", "start": row["start"] + own.delay, "seconds": own.busy / row["repeats"]}
+            for sample, device, row in self._timings
+            if (own := times.get((sample, device.local_hardware_id)))
+        ]

@@ -3,22 +3,22 @@
 import functools
 from collections import Counter
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.sharding import PartitionSpec
 
 from xrt.config import values
 from xrt.runtime.data import Data
 from xrt.runtime.program import Program
 from xrt.stages.compare import Expected, compare, holding
-from xrt.stages.group import AXIS
-from xrt.stages.kind import Footprint, GroupSize, Sampling, StageKind, param
-from xrt.stages.loop import Bench, Work
+from xrt.stages.group import AXIS, Group, GroupSize
+from xrt.stages.kind import Footprint, Load, Planned, Sampling, StageKind, param
+from xrt.stages.loop import Bench, Operation
 from xrt.stages.models import resnet, source, weights
+from xrt.stages.patterns import random_bits
 
 _DTYPES = ("float32", "bfloat16")
 # The allowed difference from one device in float32, as a share of the largest value.
@@ -55,6 +55,43 @@ def _distinct(batch: int, devices: int) -> int:
     return batch * max(count for count in fitting if devices % count == 0)
 
 
+def _batch(params: Resnet50, seed: int, distinct: int, count: int) -> tuple[jax.Array, jax.Array]:
+    size, (pixels, classes) = params.image_size, weights.salts(seed + 1, 2)
+    images = weights.noise((count, size, size, 3), pixels, distinct).astype(params.dtype)
+    return images, random_bits((count,), classes, distinct) % resnet.CLASSES
+
+
+def _checksums(*tensors: jax.Array) -> Any:
+    words = jnp.stack([lax.bitcast_convert_type(tensor, jnp.uint32).sum() for tensor in tensors])
+    is_finite = jnp.stack([jnp.isfinite(tensor).all() for tensor in tensors]).all()
+    return lax.all_gather(jnp.stack([words.sum(), is_finite.astype(jnp.uint32)]), AXIS)
+
+
+class Programs(NamedTuple):
+    batch: Program
+    step: Program
+    checksums: Program
+
+
+def _programs(params: Resnet50, group: Group, seed: int) -> Programs:
+    whole, rows = group.sharding(()), group.sharding((AXIS,))
+    specs = weights.specs(dict(sorted(resnet.tensors().items())), group.mesh, np.float32)
+    making = functools.partial(
+        _batch, params, seed, _distinct(params.batch, group.size), params.batch * group.size
+    )
+    batch = Program.from_function(making, out_shardings=rows)
+    step = Program.from_function(
+        resnet.train_step,
+        *(specs, specs, *batch.output_specs),
+        out_shardings=[*[whole] * (2 * len(specs) + 1), rows],
+        donate=(0, 1),
+    )
+    gather = jax.shard_map(
+        _checksums, mesh=group.mesh, in_specs=whole.spec, out_specs=whole.spec, check_vma=False
+    )
+    return Programs(batch, step, Program.from_function(gather, *specs.values(), out_shardings=whole))
+
+
 class Training:
     """The model, its optimiser and one batch, all on the devices."""
 
@@ -63,25 +100,14 @@ class Training:
         group = bench.group
         origin = bench.seed if params.weights == _GENERATED else source.pin(params.weights)
         self.weights = weights.place(bench.client, resnet.tensors(), group.mesh, np.float32, origin)
-        whole, rows = group.sharding(()), group.sharding((AXIS,))
         self._velocity = [
-            bench.client.transfer_to_device(np.zeros(data.shape, data.dtype), whole)
+            bench.client.transfer_to_device(np.zeros(data.shape, data.dtype), group.sharding(()))
             for data in self.weights.values()
         ]
         self.distinct = _distinct(params.batch, group.size)
-        making = Program.from_function(
-            functools.partial(self._batch, params.batch * group.size), out_shardings=rows
-        )
-        self._examples = bench.client.execute_replicated(bench.client.compile(making), [])
-        specs = {name: data.spec for name, data in self.weights.items()}
-        self._step = bench.compile(
-            Program.from_function(
-                resnet.train_step,
-                *(specs, specs, *(data.spec for data in self._examples)),
-                out_shardings=[*[whole] * (2 * len(specs) + 1), rows],
-                donate=(0, 1),
-            )
-        )
+        self.programs = _programs(params, group, bench.seed)
+        self._examples = bench.client.execute_replicated(bench.client.compile(self.programs.batch), [])
+        self._step = bench.compile(self.programs.step)
 
     def step(self) -> Data:
         """Returns the loss, without waiting."""
@@ -98,7 +124,7 @@ class Training:
         """
 
         def reference(tensors: resnet.Weights) -> tuple[jax.Array, ...]:
-            images, labels = self._batch(self.distinct)
+            images, labels = _batch(self._params, self._bench.seed, self.distinct, self.distinct)
             loss, logits = resnet.evaluate(tensors, images.astype(jnp.float32), labels)
             rounded = logits if images.dtype == jnp.float32 else resnet.logits(tensors, images)
             return loss, logits, jnp.abs(rounded - logits).max()
@@ -112,19 +138,14 @@ class Training:
         outputs = client.execute(client.compile(program), list(local.values()))
         return [client.transfer_from_device(output) for output in outputs]
 
-    def _batch(self, count: int) -> tuple[jax.Array, jax.Array]:
-        size, (pixels, classes) = self._params.image_size, weights.salts(self._bench.seed + 1, 2)
-        images = weights.noise((count, size, size, 3), pixels, self.distinct).astype(self._params.dtype)
-        return images, weights.random_bits((count,), classes, self.distinct) % resnet.CLASSES
-
 
 def run(params: Resnet50, bench: Bench) -> None:
     training = Training(params, bench)
     bench.note(parameters=weights.parameter_count(resnet.tensors()))
     reference = training.on_one_device()
-    images, history = Work(params.batch * bench.group.size, "images"), []
+    step, history = Operation("train_step", work=params.batch * bench.group.size, work_unit="images"), []
     for round_number, _ in enumerate(bench.rounds(params.runs, params.warmup)):
-        losses = bench.time_steps("train_step", training.step, work=images)
+        losses = bench.client.get_shards(bench.time_steps(step, training.step))
         if round_number == 0:
             _verify_first_step(params, bench, training, *reference)
         for device, shard in losses.items():
@@ -165,17 +186,8 @@ def _verify_weights(bench: Bench, training: Training) -> None:
 
     A NaN need not reach the loss, since a maximum may drop it.
     """
-
-    def checksums(*tensors: jax.Array) -> Any:
-        words = jnp.stack([lax.bitcast_convert_type(tensor, jnp.uint32).sum() for tensor in tensors])
-        is_finite = jnp.stack([jnp.isfinite(tensor).all() for tensor in tensors]).all()
-        return lax.all_gather(jnp.stack([words.sum(), is_finite.astype(jnp.uint32)]), AXIS)
-
     group, client, held = bench.group, bench.client, list(training.weights.values())
-    whole = PartitionSpec()
-    gather = jax.shard_map(checksums, mesh=group.mesh, in_specs=whole, out_specs=whole, check_vma=False)
-    program = Program.from_function(gather, *(data.spec for data in held), out_shardings=group.sharding(()))
-    (gathered,) = client.execute_replicated(bench.compile(program), held)
+    (gathered,) = client.execute_replicated(bench.compile(training.programs.checksums), held)
     sums, finite = client.transfer_from_device(gathered).T.tolist()
     counts = Counter(sums)
     for device, rank in group.local_ranks.items():
@@ -196,4 +208,12 @@ def footprint(params: Resnet50, group: GroupSize) -> Footprint:
     return Footprint(per_device=3 * model + activations, per_host=2 * model + reference)
 
 
-KIND = StageKind("resnet50", "A training step of ResNet-50, over all devices", Resnet50, footprint, run)
+KIND = StageKind(
+    "resnet50",
+    "A training step of ResNet-50, over all devices",
+    Resnet50,
+    footprint,
+    run,
+    lambda params, group, seed: map(Planned, _programs(params, group, seed)),
+    load=Load(("batch",)),
+)

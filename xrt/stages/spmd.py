@@ -14,7 +14,8 @@ from xrt.runtime.program import Program
 from xrt.stages.arrays import GlobalArray, LocalParts
 from xrt.stages.checks import CHECKS
 from xrt.stages.compare import Expected
-from xrt.stages.kind import Footprint, GroupSize, StageKind, param
+from xrt.stages.group import Group, GroupSize
+from xrt.stages.kind import Footprint, Planned, StageKind, param
 from xrt.stages.loop import Bench
 
 _DTYPE = np.dtype(np.float32)
@@ -41,22 +42,26 @@ def inputs(params: Spmd, devices: int, seed: int) -> dict[str, GlobalArray]:
     return arrays | {_EXPECTED: GlobalArray(expected, check.output)}
 
 
-def run(params: Spmd, bench: Bench) -> None:
-    check, group, client = CHECKS[params.check], bench.group, bench.client
-    given = [parts for name, parts in bench.inputs.items() if name != _EXPECTED]
+def _program(params: Spmd, group: Group) -> Program:
+    check = CHECKS[params.check]
+    given = check.inputs(group.size)
     function = functools.partial(check.program, group.size)
     if check.per_device:
         function = jax.shard_map(
             function,
             mesh=group.mesh,
-            in_specs=tuple(PartitionSpec(*parts.layout.spec) for parts in given),
+            in_specs=tuple(PartitionSpec(*spec) for _, spec in given),
             out_specs=PartitionSpec(*check.output),
             check_vma=False,  # Replication is what we check, on the real values.
         )
-    arguments = [_placed(bench, parts) for parts in given]
-    specs = (jax.ShapeDtypeStruct(data.shape, data.dtype, sharding=data.sharding) for data in arguments)
-    program = Program.from_function(function, *specs, out_shardings=group.sharding(check.output))
-    (output,) = client.execute_replicated(bench.compile(program), arguments)
+    specs = (jax.ShapeDtypeStruct(shape, _DTYPE, sharding=group.sharding(spec)) for shape, spec in given)
+    return Program.from_function(function, *specs, out_shardings=group.sharding(check.output))
+
+
+def run(params: Spmd, bench: Bench) -> None:
+    group, client = bench.group, bench.client
+    arguments = [_placed(bench, parts) for name, parts in bench.inputs.items() if name != _EXPECTED]
+    (output,) = client.execute_replicated(bench.compile(_program(params, group)), arguments)
 
     shards, expected = client.get_shards(output), bench.inputs[_EXPECTED]
     for device, index in group.index_map(expected.layout).items():
@@ -78,4 +83,12 @@ def footprint(params: Spmd, group: GroupSize) -> Footprint:
     return Footprint(per_device=share + output, per_host=(share + 2 * output) * group.devices_per_host)
 
 
-KIND = StageKind("spmd", "Sharded programs, checked against NumPy", Spmd, footprint, run, inputs)
+KIND = StageKind(
+    "spmd",
+    "Sharded programs, checked against NumPy",
+    Spmd,
+    footprint,
+    run,
+    lambda params, group, seed: [Planned(_program(params, group))],
+    inputs,
+)

@@ -11,7 +11,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from xrt.runtime import shardings
@@ -20,6 +19,7 @@ from xrt.runtime.data import Data
 from xrt.runtime.executable import Executable
 from xrt.runtime.program import Program
 from xrt.stages.models.source import Source, optional
+from xrt.stages.patterns import random_bits
 
 _LAYER = re.compile(r".*?\.\d+\.")
 _FLOATS = ("F32", "F16", "BF16", "F64")
@@ -50,18 +50,6 @@ def salts(seed: int, count: int) -> np.ndarray:
     return np.random.SeedSequence(seed).generate_state(count)
 
 
-def random_bits(shape: tuple[int, ...], salt: Any, period: int | None = None) -> jax.Array:
-    """A hash of each element's global index, so it is the same under any sharding."""
-    index = jnp.zeros(shape, jnp.uint32)
-    for axis, size in enumerate(shape):
-        along = lax.broadcasted_iota(jnp.uint32, shape, axis)
-        index = index * size + (along % period if period and axis == 0 else along)
-    bits: jax.Array = index * np.uint32(0x9E3779B1) + salt
-    for shift, multiplier in ((16, 0x85EBCA6B), (13, 0xC2B2AE35)):  # MurmurHash3's finaliser.
-        bits = (bits ^ (bits >> shift)) * np.uint32(multiplier)
-    return bits ^ (bits >> 16)
-
-
 def noise(shape: tuple[int, ...], salt: Any, period: int | None = None) -> jax.Array:
     """Uniform, with mean 0 and deviation 1. Rows repeat after `period`."""
     return ((random_bits(shape, salt, period) >> 8).astype(jnp.float32) - 2**23) * (math.sqrt(3) / 2**23)
@@ -77,9 +65,31 @@ def place(
     return _generate(client, ordered, mesh, dtype, source)
 
 
+def specs(tensors: Mapping[str, Tensor], mesh: Mesh, dtype: Any) -> dict[str, jax.ShapeDtypeStruct]:
+    return {
+        name: jax.ShapeDtypeStruct(
+            tensor.shape, dtype, sharding=NamedSharding(mesh, PartitionSpec(*tensor.spec))
+        )
+        for name, tensor in tensors.items()
+    }
+
+
+def generators(tensors: Mapping[str, Tensor], mesh: Mesh, dtype: Any) -> list[Program]:
+    """The programs that `place` runs when it is given a seed."""
+    return [_generator(tensor, mesh, dtype) for tensor in dict.fromkeys(tensors.values()) if tensor.spec]
+
+
 def check_checkpoint(source: Source, tensors: Mapping[str, Tensor]) -> None:
     with _opened(source, tensors):
         pass
+
+
+def _generator(tensor: Tensor, mesh: Mesh, dtype: Any) -> Program:
+    def values(salt: jax.Array) -> jax.Array:
+        return (tensor.mean + tensor.deviation * noise(tensor.shape, salt)).astype(dtype)
+
+    salt = jax.ShapeDtypeStruct((), np.uint32, sharding=NamedSharding(mesh, PartitionSpec()))
+    return Program.from_function(values, salt, out_shardings=NamedSharding(mesh, PartitionSpec(*tensor.spec)))
 
 
 def _generate(
@@ -89,12 +99,7 @@ def _generate(
 
     @functools.cache
     def generator(tensor: Tensor) -> Executable:
-        def values(salt: jax.Array) -> jax.Array:
-            return (tensor.mean + tensor.deviation * noise(tensor.shape, salt)).astype(dtype)
-
-        salt = jax.ShapeDtypeStruct((), np.uint32, sharding=everywhere)
-        sharding = NamedSharding(mesh, PartitionSpec(*tensor.spec))
-        return client.compile(Program.from_function(values, salt, out_shardings=sharding))
+        return client.compile(_generator(tensor, mesh, dtype))
 
     def generated(tensor: Tensor, salt: np.uint32) -> Data:
         if not tensor.spec:  # Never sharded, so small: the host makes it sooner than a compile would.

@@ -1,0 +1,13 @@
+"""Runs every stage of the config on each host count of `scaling.hosts`, the most first, in one gang."""
+
+import xrt
+
+
+def pipeline(flow: xrt.Workflow) -> None:
+    for hosts in flow.scaling_hosts:
+        for stage in flow.stages:
+            flow.run(stage, hosts=hosts, scaling=flow.config.scaling.mode)
+
+
+if __name__ == "__main__":
+    xrt.run_pipeline(__file__, config="scaling")

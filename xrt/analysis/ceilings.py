@@ -1,0 +1,105 @@
+"""The least time that the hardware allows each sample, and the results that beat it by far."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from xrt.analysis.bandwidth import bus_factor, is_memory_kernel
+from xrt.analysis.grouping import grouped
+from xrt.config.hardware import Generation
+from xrt.config.values import format_size
+from xrt.results import fabrics
+from xrt.results.tables import Finding
+
+Sample = Mapping[str, Any]
+# The columns that an ideal time follows from.
+_SETTING = ["op", "fabric", "hops", "peer", "group_size", "bytes", "work", "work_unit"]
+_GIGA = 1e9
+# Published peaks are rounded, and a pair of chips can have two links.
+TPU_MARGIN = 2.5
+CPU_MARGIN_A_CORE = 3
+_SMALLEST_MEMCPY, _LARGEST_MEMCPY = 2**16, 2**26
+
+
+@dataclass(frozen=True)
+class TpuCeilings:
+    generation: Generation
+    devices_per_host: int
+    slices: int  # That the case runs on.
+
+    def ideal_seconds(self, sample: Sample) -> float | None:
+        peaks, sharing = self.generation.peaks, self.generation.devices_per_chip
+        op, size, members = sample["op"], sample["bytes"], sample["group_size"]
+        if sample["work_unit"] == "FLOP":
+            return float(sample["work"] / (peaks.bf16_tflops * 1e12 / sharing))
+        if sample["fabric"] == fabrics.DCN:
+            return self._between_slices(sample)
+        rates = {
+            fabrics.HBM: peaks.hbm / sharing,
+            fabrics.PCIE: peaks.pcie and peaks.pcie * members,
+            fabrics.ICI: (sample["hops"] == 1 and peaks.ici_link) or peaks.ici_all_links,
+        }
+        rate = rates.get(sample["fabric"])
+        return size * bus_factor(op, members) / (rate * _GIGA) if rate else None
+
+    def _between_slices(self, sample: Sample) -> float | None:
+        """Only a part of a collective's data leaves the slice, and all of the slice's hosts can carry it."""
+        if not self.generation.peaks.dcn:
+            return None
+        rate = self.generation.peaks.dcn * _GIGA / self.generation.devices_per_chip
+        op, size, members = sample["op"], sample["bytes"], sample["group_size"]
+        if sample["peer"] is not None:  # One pair can have its host's whole network card.
+            return float(size / (rate * self.devices_per_host))
+        slices = min(members, self.slices)
+        sharers = 1 if op == "all_to_all" else members / slices
+        return float(size * bus_factor(op, slices) / sharers / rate)
+
+
+@dataclass(frozen=True)
+class CpuCeilings:
+    memcpy_rate: Callable[[int], float]  # Bytes a second of one thread, at a size.
+
+    def ideal_seconds(self, sample: Sample) -> float | None:
+        if sample["bytes"] is None:
+            return None
+        op, size = sample["op"], sample["bytes"]
+        # Caches make a small copy faster, so it is timed at a power of four just below the size.
+        timed_at = min(max(4 ** ((size.bit_length() - 1) // 2), _SMALLEST_MEMCPY), _LARGEST_MEMCPY)
+        copied = size * bus_factor(op, sample["group_size"]) / (2 if is_memory_kernel(op) else 1)
+        return float(copied / self.memcpy_rate(timed_at))
+
+
+def with_ideal(timings: pa.Table, ceilings: TpuCeilings | CpuCeilings) -> pa.Table:
+    ideal = np.full(timings.num_rows, np.nan)
+    for sample, rows in grouped(timings, _SETTING):
+        ideal[rows] = ceilings.ideal_seconds(sample) or np.nan
+    position = timings.schema.get_field_index("ideal_seconds")
+    return timings.set_column(position, "ideal_seconds", pa.array(ideal, from_pandas=True))
+
+
+def implausible(timings: pa.Table, margin: float) -> list[Finding]:
+    """For each op on each host, the device whose median is furthest beyond the margin, if any is."""
+    rated = timings.filter(pc.field("ideal_seconds").is_valid())
+    shares = rated["ideal_seconds"].to_numpy() / rated["seconds"].to_numpy()
+    keys = ["op", "host", "device", "peer", "clock", "bytes"]
+    medians = [(float(np.median(shares[rows])), sample) for sample, rows in grouped(rated, keys)]
+    worst = {
+        (sample["op"], sample["host"]): (share, sample)
+        for share, sample in sorted(medians, key=lambda median: median[0])
+        if share > margin
+    }
+    return [
+        Finding(
+            "implausible",
+            f"{op}{' of ' + format_size(at['bytes']) if at['bytes'] else ''} on host {host}, device "
+            f"{at['device']} ran at {share:.1f} times its ceiling, so it cannot have done all its work",
+            host,
+            at["device"],
+            at["peer"],
+        )
+        for (op, host), (share, at) in sorted(worst.items())
+    ]

@@ -1,0 +1,101 @@
+"""How summarised cases hold up as hosts are added, and as their size grows."""
+
+import json
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import numpy as np
+
+Row = Mapping[str, Any]
+SIZES = ("size", "total_size")
+_FEWEST_SIZES = 3  # Two would fit exactly, and so say nothing about the error.
+
+
+@dataclass(frozen=True)
+class Fit:
+    """seconds = latency + bytes / bandwidth"""
+
+    latency_seconds: float
+    gb_per_second: float | None  # None if time does not grow with size.
+    relative_error: float  # The root mean square of the misses, for the fit's degrees of freedom.
+
+
+def fit_line(sizes: Sequence[float], seconds: Sequence[float]) -> Fit:
+    """Least relative error, so that the largest size does not settle the latency. No term is negative."""
+    from scipy.optimize import nnls  # Slow to import, and most runs have nothing to fit.
+
+    largest = max(sizes)
+    terms = np.stack([np.ones(len(sizes)), np.divide(sizes, largest)], axis=1) / np.array(seconds)[:, None]
+    (latency, longest), miss = nnls(terms, np.ones(len(sizes)))
+    rate = float(largest / longest / 1e9) if longest > 1e-9 * latency else None
+    return Fit(float(latency), rate, float(miss / np.sqrt(len(sizes) - 2)))
+
+
+def scaling_points(cases: Sequence[Row]) -> list[dict[str, Any]]:
+    """Each passed case's rates, with its speed-up over the fewest hosts that ran the same load."""
+    series = defaultdict(list)
+    for case, timing in _measured(cases):
+        series[_setting(case, timing)].append((case, timing))
+    points = []
+    for members in series.values():
+        members.sort(key=lambda member: member[0]["hosts"])
+        fewest, base = members[0][0]["hosts"], _throughput(*members[0])
+        for case, timing in members:
+            speed_up = _throughput(case, timing) / base
+            points.append(
+                {
+                    **_naming(case, timing),
+                    "case_id": case["case_id"],
+                    "timing": timing,
+                    "speed_up": speed_up,
+                    "efficiency": speed_up * fewest / case["hosts"],
+                }
+            )
+    return points
+
+
+def size_fits(cases: Sequence[Row]) -> list[dict[str, Any]]:
+    """A fit for each host count, over cases that differ only in their size."""
+    sweeps = defaultdict(list)
+    for case, timing in sorted(_measured(cases), key=lambda member: member[0]["hosts"]):
+        if timing["bytes"] is not None:
+            sweeps[_setting(case, timing, without=SIZES), case["hosts"]].append((case, timing))
+    fits = []
+    for _, members in sorted(sweeps.items()):
+        sizes, seconds = ([timing[name] for _, timing in members] for name in ("bytes", "median_seconds"))
+        if len(set(sizes)) >= _FEWEST_SIZES:
+            fits.append(_naming(*members[0], without=SIZES) | asdict(fit_line(sizes, seconds)))
+    return fits
+
+
+def _measured(cases: Sequence[Row]) -> Iterator[tuple[Row, Row]]:
+    """Where an op crosses several fabrics, the slowest stands for it."""
+    for case in cases:
+        if case["status"] == "passed":
+            slowest: dict[tuple[str, str], Row] = {}
+            for timing in case["timings"]:
+                rival = slowest.setdefault((timing["op"], timing["clock"]), timing)
+                if timing["median_seconds"] > rival["median_seconds"]:
+                    slowest[timing["op"], timing["clock"]] = timing
+            yield from ((case, timing) for timing in slowest.values())
+
+
+def _naming(case: Row, timing: Row, without: Sequence[str] = ()) -> dict[str, Any]:
+    params = {name: at for name, at in (case["base_params"] or case["params"]).items() if name not in without}
+    return {
+        **{name: case[name] for name in ("stage", "scaling", "repeat", "hosts")},
+        **{name: timing[name] for name in ("op", "clock")},
+        "params": params,
+    }
+
+
+def _setting(case: Row, timing: Row, without: Sequence[str] = ()) -> str:
+    return json.dumps(_naming(case, timing, without) | {"hosts": None})
+
+
+def _throughput(case: Row, timing: Row) -> float:
+    """In proportion to what all hosts get through in a second, from the amounts that really ran."""
+    for_one_device = timing["gb_per_second"] or timing["work_per_second"] / timing["group_size"]
+    return float(for_one_device * case["hosts"])

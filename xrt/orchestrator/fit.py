@@ -1,0 +1,36 @@
+"""Whether a case fits in memory. The driver decides, so every host skips it or none does."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from xrt.config.values import format_size
+from xrt.pod.machine import Room
+from xrt.stages.group import GroupSize
+from xrt.stages.kind import Footprint
+
+_USABLE = 0.97  # The rest of a device's memory is for programs and the runtime.
+
+
+def why_too_large_for_device(need: Footprint, device_bytes: int | None) -> str | None:
+    if device_bytes is None or need.per_device <= _USABLE * device_bytes:
+        return None
+    spare = format_size(int(_USABLE * device_bytes))
+    return f"needs {format_size(need.per_device)} on a device, which has {spare} to spare"
+
+
+def why_too_large(
+    need: Footprint, size: GroupSize, rooms: Sequence[Room], hosts: Sequence[int]
+) -> str | None:
+    """`rooms` are those of `hosts`."""
+    sharers = Counter(pool for room in rooms for pool in room.pools)
+    on_devices = 0 if size.is_tpu else need.per_device * (need.busy_devices or size.devices_per_host)
+    for host, room in zip(hosts, rooms, strict=True):
+        if why := why_too_large_for_device(need, room.device_bytes):
+            return why
+        for pool, free in room.pools.items():
+            if (total := sharers[pool] * (need.per_host + on_devices)) > free:
+                where = f"host {host}" if sharers[pool] == 1 else f"the machine of {sharers[pool]} hosts"
+                return (
+                    f"needs {format_size(total)} on {where}, which has {format_size(max(free, 0))} to spare"
+                )
+    return None

@@ -1,0 +1,42 @@
+"""Finds the ceilings of a gang's hardware, records them with the run, and rates timings against them."""
+
+from collections.abc import Callable
+from dataclasses import asdict
+
+import pyarrow as pa
+
+from xrt.analysis import ceilings
+from xrt.config.hardware import generation_of
+from xrt.pod.gang import Gang
+from xrt.results.store import RunStore
+from xrt.results.tables import Finding
+from xrt.stages.group import GroupSize
+
+
+class Rater:
+    def __init__(self, gang: Gang, store: RunStore, say: Callable[[str], None]) -> None:
+        self._gang, self._store = gang, store
+        self._generation = generation_of(gang.device_kind)
+        self._memcpy_rates: dict[int, float] = {}
+        if gang.shape.is_tpu and not self._generation:
+            say(f"The hardware table has no {gang.device_kind}, so no result is rated against a ceiling.")
+        peaks = asdict(self._generation.peaks) if self._generation else {}
+        store.describe(ceilings={"hardware": gang.shape.is_tpu, **peaks})
+
+    def rate(self, timings: pa.Table, size: GroupSize) -> tuple[pa.Table, list[Finding]]:
+        if not size.is_tpu:
+            rated = ceilings.with_ideal(timings, ceilings.CpuCeilings(self._memcpy_rate))
+            cores = max(room.cores for room in self._gang.rooms.values())
+            return rated, ceilings.implausible(rated, ceilings.CPU_MARGIN_A_CORE * cores)
+        if not self._generation:
+            return timings, []
+        of_tpu = ceilings.TpuCeilings(self._generation, size.devices_per_host, size.slices)
+        rated = ceilings.with_ideal(timings, of_tpu)
+        return rated, ceilings.implausible(rated, ceilings.TPU_MARGIN)
+
+    def _memcpy_rate(self, size_bytes: int) -> float:
+        if size_bytes not in self._memcpy_rates:
+            self._memcpy_rates[size_bytes] = size_bytes / self._gang.memcpy_seconds(size_bytes)
+            rates = {size: rate / 1e9 for size, rate in sorted(self._memcpy_rates.items())}
+            self._store.describe(ceilings={"hardware": False, "memcpy": rates})
+        return self._memcpy_rates[size_bytes]

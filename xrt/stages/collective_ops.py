@@ -1,0 +1,126 @@
+"""The collectives, each with inputs whose right result has a closed form."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from xrt.runtime.shardings import Shape
+from xrt.stages.patterns import EXACT_UP_TO, Keys, mix, random_bits, tiled, whole_numbers
+
+REDUCERS = {"sum": lax.psum, "max": lax.pmax, "min": lax.pmin}
+_FEWEST_LEVELS = 4
+
+
+@dataclass(frozen=True)
+class Setting:
+    axes: tuple[str, ...]
+    members: int
+    elements: int  # In one part: the whole buffer, or what one rank has for another.
+    dtype: str
+    reduce: str | None = None
+
+    @property
+    def part(self) -> Shape:
+        return tiled(self.elements)
+
+    @property
+    def ranks(self) -> jax.Array:
+        """Along a new first axis, so that what depends on it has a part for each rank."""
+        return jnp.arange(self.members, dtype=jnp.uint32).reshape(-1, *[1] * len(self.part))
+
+    def held(self, salt: Any, rank: Any) -> jax.Array:
+        return whole_numbers(self.part, mix(salt, rank), EXACT_UP_TO[self.dtype])
+
+    def operand(self, salt: Any, rank: Any) -> jax.Array:
+        """One rank's share of `reduced`."""
+        if self.reduce == "sum":
+            return self._level(salt, rank + 1) - self._level(salt, rank)
+        # Each element's extreme is held by one rank, and the others stay short of it.
+        holder = (random_bits(self.part, ~salt) >> 16) * np.uint32(self.members) >> 16
+        gap = jnp.abs(whole_numbers(self.part, mix(salt, rank), EXACT_UP_TO[self.dtype] // 4)) + 1
+        return self.reduced(salt) + jnp.where(holder == rank, 0, -gap if self.reduce == "max" else gap)
+
+    def reduced(self, salt: Any) -> jax.Array:
+        if self.reduce == "sum":
+            return self._level(salt, np.uint32(self.members)) - self._level(salt, np.uint32(0))
+        return whole_numbers(self.part, salt, EXACT_UP_TO[self.dtype] // 2)
+
+    def _level(self, salt: Any, rank: Any) -> jax.Array:
+        """Each rank adds the step from its level to the next, so the sum telescopes.
+
+        The steps are small enough to add exactly in any order. With more ranks than the dtype can count,
+        they take turns to step.
+        """
+        limit, turns = EXACT_UP_TO[self.dtype], 1
+        while (stepping := self.members // turns + 1) * _FEWEST_LEVELS > limit:
+            turns *= 2
+        levels = 1 << ((limit // stepping).bit_length() - 1)
+        if turns > 1:
+            rank = (rank + (random_bits(self.part, ~salt) & np.uint32(turns - 1))) // np.uint32(turns)
+        return whole_numbers(self.part, mix(salt, rank), levels // 2)
+
+
+@dataclass(frozen=True)
+class Op:
+    opcode: str  # In HLO.
+    call: Callable[[Setting, jax.Array], jax.Array]
+    given: Callable[[Setting, Keys], jax.Array]
+    expected: Callable[[Setting, Keys], jax.Array]
+    # Whether S has a part for each rank. nccl-tests' S is the larger of a device's input and output.
+    has_parts: bool = False
+
+
+def _broadcast(setting: Setting, block: jax.Array) -> jax.Array:
+    """JAX lowers a true broadcast for GPUs alone. Elsewhere it too sums the root's block with zeros."""
+    total: jax.Array = lax.psum(jnp.where(lax.axis_index(setting.axes) == 0, block, 0), setting.axes)
+    return total
+
+
+OPS = {
+    "all_reduce": Op(
+        "all-reduce",
+        lambda on, block: REDUCERS[str(on.reduce)](block, on.axes),
+        lambda on, keys: on.operand(keys.salt, keys.rank),
+        lambda on, keys: on.reduced(keys.salt),
+    ),
+    "all_gather": Op(
+        "all-gather",
+        lambda on, block: lax.all_gather(block, on.axes),
+        lambda on, keys: on.held(keys.salt, keys.rank),
+        lambda on, keys: on.held(keys.salt, on.ranks),
+        has_parts=True,
+    ),
+    "reduce_scatter": Op(
+        "reduce-scatter",
+        lambda on, block: lax.psum_scatter(block, on.axes),
+        lambda on, keys: on.operand(mix(keys.salt, on.ranks), keys.rank),
+        lambda on, keys: on.reduced(mix(keys.salt, keys.rank)),
+        has_parts=True,
+    ),
+    "all_to_all": Op(
+        "all-to-all",
+        lambda on, block: lax.all_to_all(block, on.axes, 0, 0),
+        lambda on, keys: on.held(mix(keys.salt, on.ranks), keys.rank),
+        lambda on, keys: on.held(mix(keys.salt, keys.rank), on.ranks),
+        has_parts=True,
+    ),
+    "ppermute": Op(
+        "collective-permute",
+        lambda on, block: lax.ppermute(
+            block, on.axes, [(at, (at + 1) % on.members) for at in range(on.members)]
+        ),
+        lambda on, keys: on.held(keys.salt, keys.rank),
+        lambda on, keys: on.held(keys.salt, keys.source),
+    ),
+    "broadcast": Op(
+        "collective-broadcast",
+        _broadcast,
+        lambda on, keys: on.held(keys.salt, keys.rank),
+        lambda on, keys: on.held(keys.salt, 0),
+    ),
+}

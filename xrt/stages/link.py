@@ -1,0 +1,140 @@
+"""Transfers between pairs of hosts or of devices."""
+
+import functools
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import jax.numpy as jnp
+from jax import lax
+
+from xrt.config import values
+from xrt.runtime.executable import Executable
+from xrt.stages import pairs
+from xrt.stages.audit import Intent
+from xrt.stages.collective_ops import OPS, Setting
+from xrt.stages.group import AXIS, Group, GroupSize
+from xrt.stages.kind import Footprint, Load, Planned, Sampling, StageKind, param
+from xrt.stages.loop import Bench, Operation
+from xrt.stages.patterns import EXACT_UP_TO, Pattern, Role, Verifier
+from xrt.stages.repeating import auto_repeats, parse_repeats, repeated
+from xrt.wording import plural
+
+_SEND = OPS["ppermute"]
+_DIRECTIONS = values.choice("direction", ["one_way", "both"])
+
+
+@dataclass(frozen=True)
+class Link(Sampling):
+    size: int = param("16MiB", values.size, "bytes that each sender sends")
+    scope: str = param("host", values.choice("scope", ["host", "device"]), "what is paired: host, device")
+    pairs: str = param("auto", pairs.pairs_text, "auto: neighbours on a TPU; all; or such as 0-1+2-3")
+    direction: str = param("one_way", _DIRECTIONS, "one_way: each in turn; both: at once")
+    dtype: str = param("float32", values.dtype(EXACT_UP_TO), ", ".join(EXACT_UP_TO))
+    repeats: int | None = param("auto", parse_repeats, "inside the program, in each sample")
+
+
+def why_skip(params: Link, size: GroupSize) -> str | None:
+    count = size.hosts if params.scope == "host" else size.devices
+    if beyond := [end for pair in pairs.listed(params.pairs) for end in pair if end >= count]:
+        raise ValueError(
+            f"pairs names {params.scope} {beyond[0]}, but the case has {plural(count, params.scope)}, "
+            f"numbered 0 to {count - 1}"
+        )
+    return None if count > 1 else f"nothing would move: there is one {params.scope}"
+
+
+def _elements(params: Link) -> int:
+    return max(1, params.size // jnp.dtype(params.dtype).itemsize)
+
+
+def _true_bytes(params: Link) -> int:
+    return _elements(params) * jnp.dtype(params.dtype).itemsize
+
+
+def _pattern(params: Link, group: Group) -> Pattern:
+    setting = Setting((AXIS,), group.size, _elements(params), params.dtype)
+    return Pattern(
+        group.mesh,
+        lambda keys: [_SEND.given(setting, keys).astype(params.dtype)],
+        lambda keys: _SEND.expected(setting, keys).astype(params.dtype),
+    )
+
+
+def _rounds(params: Link, group: Group, pattern: Pattern) -> Iterator[tuple[list[pairs.Pair], int, Planned]]:
+    """Each round is one ppermute of the whole mesh, with its pairs and its repeats."""
+    ends = defaultdict(list)
+    for device, number in group.ordinals.items():
+        ends[group.site(device).host if params.scope == "host" else number].append(number)
+    ranks = {number: rank for rank, number in enumerate(group.ordinals.values())}
+    for chosen in pairs.schedule(params.pairs, params.direction == "both", list(ends.values()), group.wiring):
+        repeats = params.repeats or auto_repeats(_true_bytes(params), group.wiring.widest_fabric(chosen))
+        moves = [(ranks[sender], ranks[receiver]) for sender, receiver in chosen]
+        send = functools.partial(lax.ppermute, axis_name=AXIS, perm=moves)
+        yield chosen, repeats, repeated(pattern, send, Intent(_SEND.opcode, repeats))
+
+
+def programs(params: Link, group: Group, seed: int) -> list[Planned]:
+    pattern = _pattern(params, group)
+    return [*pattern.planned, *(planned for _, _, planned in _rounds(params, group, pattern))]
+
+
+def run(params: Link, bench: Bench) -> None:
+    pattern = _pattern(params, bench.group)
+    verifier = Verifier(bench, pattern)
+    for chosen, repeats, planned in _rounds(params, bench.group, pattern):
+        _measure(params, bench, verifier, bench.compile(planned.program, planned.intent), chosen, repeats)
+
+
+def _measure(
+    params: Link,
+    bench: Bench,
+    verifier: Verifier,
+    executable: Executable,
+    chosen: list[pairs.Pair],
+    repeats: int,
+) -> None:
+    """Only a receiver knows when a transfer has ended, so the rows are its."""
+    wiring, senders = bench.group.wiring, {receiver: sender for sender, receiver in chosen}
+    roles, operations, about = {}, {}, {}
+    for device in bench.devices:
+        number = bench.group.ordinals[device]
+        roles[device] = Role(0, number, senders.get(number, number))
+        if (peer := senders.get(number)) is not None:
+            operations[device] = Operation(
+                "receive",
+                _true_bytes(params),
+                repeats=repeats,
+                group_size=2,
+                fabric=wiring.fabric(peer, number),
+                peer=peer,
+                hops=wiring.hops(peer, number),
+            )
+            about[device] = f"from host {wiring.sites[peer].host}, device {peer}, "
+
+    def one_round() -> None:
+        inputs = verifier.fill(roles)
+        output = bench.time_steps(operations, lambda: bench.client.execute_replicated(executable, inputs)[0])
+        verifier.verify("receive", output, about)
+
+    for _ in bench.rounds(params.runs, params.warmup):
+        one_round()
+
+
+def footprint(params: Link, size: GroupSize) -> Footprint:
+    """The input, the output, and a loop's copy of it. Between slices, data passes through the hosts."""
+    each = _true_bytes(params)
+    staged = 2 * each * size.devices_per_host if size.is_tpu and size.slices > 1 else 0
+    return Footprint(per_device=(4 if staged else 3) * each, per_host=staged)
+
+
+KIND = StageKind(
+    "link",
+    "Each direction between pairs of hosts or devices",
+    Link,
+    footprint,
+    run,
+    programs,
+    why_skip=why_skip,
+    load=Load(("size",)),
+)
