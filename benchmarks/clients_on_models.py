@@ -6,10 +6,10 @@ from typing import Any
 
 import jax
 import numpy as np
+from alone import one_host
 from interleaved import interleave, ratio
 
 import xrt
-from xrt.stages.group import Group
 from xrt.stages.llama_decode import Decoding, LlamaDecode
 from xrt.stages.loop import Bench
 from xrt.stages.resnet50 import Resnet50, Training
@@ -36,7 +36,7 @@ def decoding(bench: Bench) -> Callable[[], xrt.Data]:
 
 def waiting(name: str, workload: Callable[[Bench], Callable[[], xrt.Data]]) -> Callable[[], None]:
     client = xrt.get_client(name)
-    group = Group({device: ordinal for ordinal, device in enumerate(jax.devices())}, barrier=lambda: None)
+    group = one_host()
     launch = workload(Bench(client, group, 0, {}))
     return lambda: client.wait(launch())
 

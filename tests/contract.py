@@ -86,6 +86,26 @@ def shows_transfers_to_every_kind_of_target(client):
     holds(client, client.transfer_to_device(np.int32(7), line()), np.array(7, np.int32))
 
 
+def shows_many_transfers_at_once_copy_and_are_counted(client):
+    sources, target = [aligned(VALUES), aligned(NOISE[:4])], grid("b")
+    with counting(client) as moved:
+        handles = client.transfer_many_to_device(sources, target)
+        for source in sources:
+            source[...] = 0
+        fetched = client.transfer_many_from_device(handles)
+    np.testing.assert_array_equal(np.vstack(fetched), np.vstack([VALUES, NOISE[:4]]))
+    local = len(target.addressable_devices)
+    assert (moved["transfers_in"], moved["bytes_in"]) == (2 * local, 288 * local)
+    assert (moved["transfers_out"], moved["bytes_out"]) == (4, 576)
+    assert client.transfer_many_to_device([], target) == client.transfer_many_from_device([]) == []
+    with pytest.raises(xrt.ArgumentError, match="arrays must be a list"):
+        client.transfer_many_to_device(VALUES, target)
+    client.delete(handles[1])
+    with pytest.raises(xrt.HandleError, match=r"handles\[1\] was deleted"):
+        client.transfer_many_from_device(handles)
+    return fetched
+
+
 def shows_every_dtype_arrives_and_moves(client):
     for dtype in (bool, np.uint8, np.int32, jnp.bfloat16, np.float16, jnp.float8_e4m3fn, np.complex64):
         values = (VALUES % 7).astype(dtype)

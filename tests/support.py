@@ -122,9 +122,9 @@ class Quiet:
 
 
 @contextlib.contextmanager
-def live_gang(folder, *overrides):
+def live_gang(folder, *overrides, config="smoke"):
     """A real gang, and a function that gives a Workflow on it with a store of its own."""
-    config = load_config("smoke", overrides)
+    config = load_config(config, overrides)
     with gang_for(config, target.resolve(config.pod), [], new_store(folder), Quiet()) as gang:
         yield gang, lambda out: Workflow(config, gang, new_store(out), Quiet())
 

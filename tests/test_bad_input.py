@@ -81,6 +81,23 @@ def refusal(*arguments):
         ("stages.collective.size={'start':1,'end':1TiB,'step':1}", "more than 100,000 values"),
         ("stages.collective.size={'start':1,'end':9999,'step':1} stages.collective.dtype=[f32,f16,bf16] "
          "stages.collective.runs=[1,2,3,4]", "119,988 cases are more than the limit"),
+        ("stages.collective.mesh=2x3", "mesh 2x3 does not match the 4 devices of 2 hosts. These do: 4, 2x2"),
+        ("stages.collective.mesh=3x-1", "These do: 4, 2x2"),
+        ("stages.collective.mesh=-1x-1", "expected a mesh such as"),
+        ("stages.collective.mesh=2x2 pipeline=scaling", "does not match the 2 devices of 1 host."),
+        ("stages.collective.mesh=2x2 stages.collective.axes=z", "the mesh 2x2 has only x, y"),
+        ("stages.collective.axes=y", "which needs a `mesh`"),
+        ("stages.collective.mesh=4 stages.collective.scope=within_host", "either a mesh or a scope"),
+        ("stages.host_device.total_size=1MiB", "Give one, and set the other to null"),
+        ("stages.host_device.devices=3", "a host has 2 devices. Give 1 to 2, or all."),
+        ("stages.host_device.strategy=chunked stages.host_device.chunk_size=4", "more than 65,536 chunks"),
+        ("stages.link.pairs=0-2", "pairs names host 2, but the case has 2 hosts, numbered 0 to 1"),
+        ("stages.link.pairs=1-1", "a pair needs two different ends"),
+        ("stages.matmul.k=2000000", "can be checked exactly only up to 1048576"),
+        ("pipeline=scaling scaling.hosts=[1,3]", "this pod cannot give 3 hosts. It can give: 1, 2."),
+        ("scaling.hosts=[]", "an empty list leaves nothing to run"),
+        ("scaling.mode=wek", "Did you mean 'weak'?"),
+        ("pod.flags=premaped", "Did you mean 'premapped'?"),
         ("pipeline=bnech", "Did you mean 'bench'?"),
         ("pipeline=nowhere.py", "the file nowhere.py does not exist"),
         ("out=", "out: expected a folder or a URI"),
@@ -167,3 +184,10 @@ def test_python_callers_get_the_same_message():
         xrt.run("smoke", ["pod.host=2"])
     with pytest.raises(xrt.InputError, match="must be a list"):
         xrt.run("smoke", "seed=1")
+
+
+def test_what_cannot_be_compiled_for():
+    assert "set pod.accelerator and pod.topology" in refusal("plan", "smoke", "--compile")
+    slice_ = ["pod.accelerator=v6e", "pod.topology=8x8"]
+    assert "It can give: 1, 2, 4, 8, 16." in refusal("plan", "scaling", "scaling.hosts=3", *slice_)
+    assert "That pod is assumed" in refusal("plan", "smoke", "stages.collective.mesh=4x4")

@@ -1,9 +1,11 @@
 import json
 
+import pytest
 from support import SMOKE_CASES
 from typer.testing import CliRunner
 
 from xrt.cli.main import app
+from xrt.config.shipped import named_configs
 from xrt.stages.case import KINDS, Case
 from xrt.stages.checks import CHECKS
 
@@ -69,3 +71,60 @@ def test_the_plan_says_when_it_assumes_a_pod():
 def test_list_names_everything():
     parameters = [name for kind in KINDS.values() for name in kind.parameters]
     assert {"smoke", *parameters, *CHECKS, *(f"{kind}:" for kind in KINDS)} <= set(xrt("list").split())
+
+
+def test_the_classic_sweep_and_what_a_v5e_cannot_hold():
+    planned = json.loads(xrt("plan", "host_device", "pod.accelerator=v5e", "pod.topology=4x4", "--json"))
+    assert [case["params"]["total_size"] >> 20 for case in planned["cases"]] == [
+        1,
+        16,
+        *(2**n for n in range(7, 16)),
+    ]
+    assert {(case["params"]["devices"], case["params"]["runs"]) for case in planned["cases"]} == {(2, 20)}
+    assert [(row["id"], row["reason"]) for row in planned["skipped"]] == [
+        (planned["cases"][-1]["id"], "needs 16 GiB on a device, which has 15.52 GiB to spare")
+    ]
+
+
+@pytest.mark.parametrize("name", named_configs())
+def test_every_shipped_config_plans(name):
+    assert json.loads(xrt("plan", name, "pod.accelerator=7x", "pod.topology=4x4x4", "--json"))["cases"]
+
+
+def test_a_parameter_that_does_not_apply_makes_no_second_case():
+    assert len(ids("stages={host_device: {strategy: [simple, chunked], threads: [2, 8]}}")) == 3
+    assert len(ids("stages={collective: {op: [all_reduce, broadcast], reduce: [sum, max]}}")) == 3
+    assert ids("stages={host_device: {}}") == ids("stages={host_device: {size: 16MiB, chunk_size: 1MiB}}")
+
+
+@pytest.mark.parametrize(
+    ("pod", "counts"),
+    [
+        (["pod.hosts=6"], [6, 4, 2, 1]),
+        (["pod.hosts=6", "scaling.hosts=[2,3]"], [3, 2]),
+        (["pod.accelerator=v5p", "pod.topology=4x4x12"], [48, 16, 8, 4, 2, 1]),
+        (["pod.accelerator=v6e", "pod.topology=4x4", "pod.slices=3"], [12, 8, 4]),
+    ],
+)
+def test_scaling_goes_from_the_whole_pod_down(pod, counts):
+    assert [
+        case["hosts"] for case in plan("pipeline=scaling", "stages={matmul: {}}", *pod)["cases"]
+    ] == counts
+
+
+@pytest.mark.parametrize(
+    ("mode", "loads"), [("weak", [400, 400, 8, 4096, 8]), ("strong", [100, 100, 2, 1024, 2])]
+)
+def test_the_load_on_four_hosts(mode, loads):
+    named = {
+        "host_device": ("total_size", 400),
+        "link": ("size", 400),
+        "resnet50": ("batch", 8),
+        "matmul": ("m", 4096),
+        "llama_decode": ("batch", 2),
+    }
+    stages = json.dumps({stage: dict([load]) for stage, load in named.items()})
+    cases = plan(
+        "pipeline=scaling", "pod.hosts=4", "scaling.hosts=4", f"scaling.mode={mode}", f"stages={stages}"
+    )["cases"]
+    assert [case["params"][named[case["stage"]][0]] for case in cases] == loads

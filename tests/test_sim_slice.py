@@ -1,5 +1,6 @@
 """A simulated v6e 4x4 slice, started by its command and used through `ray job submit`."""
 
+import json
 import os
 import shlex
 import signal
@@ -70,6 +71,18 @@ def test_smoke_through_ray_job_submit(sim, tmp_path):
         == column(run.hosts, "host")
         == [0, 1, 2, 3]
     )
+
+
+def test_scaling_over_every_kind_of_path_through_ray_job_submit(sim, tmp_path):
+    few = {"size": "64KiB", "runs": 2, "warmup": 0, "repeats": 2}
+    stages = {"collective": {"op": ["reduce_scatter", "all_to_all"], **few}, "link": few}
+    run, log = submit(
+        sim, "run", "scaling", "pod.platform=cpu", f"out={tmp_path}", f"stages={json.dumps(stages)}"
+    )
+    assert run.status == "passed"
+    assert column(run.cases, "hosts") == [4] * 3 + [2] * 3 + [1] * 3
+    assert column(run.cases, "status") == ["passed"] * 8 + ["skipped"]
+    assert "efficiency" in log
 
 
 def test_a_jobs_relative_output_goes_to_a_lasting_place(sim):

@@ -39,6 +39,9 @@ def versions() -> dict[str, str]:
 def flags(sets: Mapping[str, str]) -> dict[str, str]:
     """This process's own, merged with the flag sets."""
     variables = {**os.environ, **merged(sets, os.environ)}
+    # JAX sets this to the installed libtpu, whose version is compared, and whose folder may differ by host.
+    if variables.get("TPU_LIBRARY_PATH", "").endswith("-packages/libtpu/libtpu.so"):
+        del variables["TPU_LIBRARY_PATH"]
     return {name: value for name in (*_FLAGS, *sets) if (value := " ".join(variables.get(name, "").split()))}
 
 

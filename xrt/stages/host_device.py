@@ -51,7 +51,9 @@ def settle(params: HostDevice) -> HostDevice:
     if params.total_size is None:
         params = replace(params, size=params.size or _DEFAULT_BYTES)
     elif params.size is not None:
-        raise ValueError("give either size or total_size; null removes one")
+        raise ValueError(
+            "size is for each device and total_size for all together. Give one, and set the other to null"
+        )
     elif params.mode == "alone":
         raise ValueError("total_size is one array over several devices, so mode cannot be alone; give size")
     else:

@@ -233,5 +233,5 @@ class Bench:
         return [
             row | {"clock": "device", "start": row["start"] + own.delay, "seconds": own.busy / row["repeats"]}
             for sample, device, row in self._timings
-            if (own := times.get((sample, device.local_hardware_id)))
+            if (own := times.get((sample, tracing.number_of(device))))
         ]

@@ -12,6 +12,8 @@ from typing import Any
 
 import jax
 
+from xrt.runtime.unstable import Device
+
 _SAMPLE = "xrt sample"
 _TPU_PLANE = re.compile(r"/device:TPU:(\d+)")
 _PROGRAMS_LINE = "XLA Modules"
@@ -49,8 +51,13 @@ class Tracer:
             return path.read_bytes()
 
 
+def number_of(device: Device) -> int:
+    """What a trace calls it."""
+    return int(device.id if device.platform == "cpu" else device.local_hardware_id)
+
+
 def device_times(profile: Any) -> dict[tuple[int, int], DeviceTime]:
-    """By sample number and the device's number on its host. A sample that ran no program has none."""
+    """By sample number and `number_of` the device. A sample that ran no program has none."""
     samples = sorted(
         (event.start_ns, event.end_ns, dict(event.stats)["number"])
         for event in _host_events(profile)
