@@ -46,6 +46,7 @@ def through_client(name: str, sharding: NamedSharding, arrays: int, calls: int) 
 
 
 def main() -> None:
+    jax.config.update("jax_platforms", os.environ.get("JAX_PLATFORMS", "cpu"))
     jax.config.update("jax_num_cpu_devices", 4)
     print(
         f"JAX {jax.__version__} on {jax.default_backend()}; medians of {ROUNDS} rounds, with 95% intervals\n"

@@ -1,5 +1,6 @@
 """ifrt against pjrt on both models. Exits with 1 if they make different numbers of copies."""
 
+import os
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -47,6 +48,7 @@ def copies_so_far() -> np.ndarray:
 
 
 def main() -> int:
+    jax.config.update("jax_platforms", os.environ.get("JAX_PLATFORMS", "cpu"))
     jax.config.update("jax_num_cpu_devices", 2)
     where = f"{jax.device_count()} {jax.default_backend()} devices"
     print(f"JAX {jax.__version__} on {where}; medians of {ROUNDS} rounds, with 95% intervals\n")

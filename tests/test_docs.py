@@ -59,6 +59,11 @@ def test_the_counters_are_documented_as_they_are():
     assert set(listed) == set(xrt.get_client().metrics.snapshot())
 
 
+@pytest.mark.parametrize("line", examples("scaling.md", "sh")[0].splitlines())
+def test_the_scaling_examples_plan(line):
+    assert CliRunner().invoke(app, ["plan", *shlex.split(line)[2:]]).exit_code == 0
+
+
 def test_the_sizes_for_a_pod_plan():
     overrides = shlex.split(examples("stages.md", "sh")[-1].replace("\\\n", ""))[3:]
     planned = CliRunner().invoke(
