@@ -1,6 +1,7 @@
 """What a call through each client costs, against `jax.jit`."""
 
 import itertools
+import os
 from collections.abc import Callable
 
 import jax

@@ -84,7 +84,7 @@ def refusal(*arguments):
         ("stages.collective.mesh=2x3", "mesh 2x3 does not match the 4 devices of 2 hosts. These do: 4, 2x2"),
         ("stages.collective.mesh=3x-1", "These do: 4, 2x2"),
         ("stages.collective.mesh=-1x-1", "expected a mesh such as"),
-        ("stages.collective.mesh=2x2 pipeline=scaling", "does not match the 2 devices of 1 host."),
+        ("stages.collective.mesh=2x2 pipeline=scaling", "Or leave 1 out of scaling.hosts."),
         ("stages.collective.mesh=2x2 stages.collective.axes=z", "the mesh 2x2 has only x, y"),
         ("stages.collective.axes=y", "which needs a `mesh`"),
         ("stages.collective.mesh=4 stages.collective.scope=within_host", "either a mesh or a scope"),

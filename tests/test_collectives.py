@@ -77,6 +77,7 @@ def test_each_op_passes_and_one_wrong_bit_names_its_device(op, reduce):
         ("all_reduce", "float16", 1, 2),
         ("all_to_all", "int32", 1, 16),
         ("all_gather", "bfloat16", 4099, 4096),
+        ("all_gather", "float32", 20_000, 4 * 9 * 128 * 4),
     ],
 )
 def test_other_dtypes_on_ifrt_with_sizes_that_do_not_divide(op, dtype, size, true_size):

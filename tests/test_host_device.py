@@ -69,13 +69,15 @@ def test_pointers_and_mutation_show_that_every_strategy_copies(client, strategy,
     source = raw[-raw.ctypes.data % 64 // 4 :][:4096]
     sent = source.copy()
     with ThreadPoolExecutor(2) as threads:
-        way = STRATEGIES[strategy](client, target if shards > 1 else shardings.on_device(*devices), threads)
+        way = STRATEGIES[strategy](
+            client, target if shards > 1 else shardings.on_device(*devices), threads, threads
+        )
         staged = way.stage(np.split(source, 2))
-        held = way.upload(staged)
+        held = [list(client.get_shards(data).values()) for data in way.upload(staged)]
         origins = [source] + [
             view for data in staged if isinstance(data, xrt.Data) for view in memory_of(client, data).values()
         ]
-        on_devices = [view for data in held for view in memory_of(client, data).values()]
+        on_devices = [view for data in itertools.chain(*held) for view in memory_of(client, data).values()]
         assert not any(overlap(origin, view) for origin in origins for view in on_devices)
         for origin in origins:
             origin[...] = 0
@@ -139,6 +141,7 @@ def test_pipelined_starts_every_chunk_before_it_waits():
         ({"strategy": "chunked", "threads": 3, "devices": 1}, 3),
         ({"mode": "all"}, 4),
         ({"direction": "both"}, 8),
+        ({"direction": "both", "strategy": "chunked", "threads": 3, "devices": 1}, 6),
     ],
 )
 def test_what_should_run_at_once_does(params, at_once):
@@ -256,7 +259,7 @@ def test_a_bad_shard_names_its_device_and_its_place_in_the_array():
         ({"size": 1024}, False, (1024, 8192, 4)),
         ({"size": 1024, "mode": "alone"}, False, (1024, 2048, 1)),
         ({"size": 1024, "direction": "both", "strategy": "pinned"}, True, (2048, 16384, 4)),
-        ({"size": None, "total_size": 1024, "devices": 2}, True, (512, 3072, 2)),
+        ({"size": None, "total_size": 1024, "devices": 2}, True, (512, 2048, 2)),
     ],
 )
 def test_footprints_worked_by_hand(params, on_tpu, expected):

@@ -83,7 +83,9 @@ def test_tpu_ceilings(accelerator, sample, seconds):
 def test_the_cpu_ceiling_is_a_memcpy_of_like_size():
     rates = {2**16: 40e9, 2**22: 20e9, 2**26: 10e9}
     rows = [{"op": "h2d", "bytes": 4000}, {"op": "copy", "bytes": 8 * 10**6}, {"op": "triad", "bytes": GB}]
-    rated = ceilings.with_ideal(samples(*rows, group_size=1), ceilings.CpuCeilings(rates.__getitem__))
+    rated = ceilings.with_ideal(
+        samples(*rows, group_size=1), ceilings.CpuCeilings(rates.__getitem__, cores=2)
+    )
     assert rated["ideal_seconds"].to_pylist() == pytest.approx([1e-7, 4e-4, 0.15])
 
 
@@ -94,9 +96,26 @@ def test_a_median_far_above_the_ceiling_is_implausible_and_one_lucky_sample_is_n
         for (host, device), each in times.items()
         for at in each
     ]
-    (finding,) = ceilings.implausible(samples(*rows, op="h2d", bytes=2**20, ideal_seconds=1.0), margin=2.5)
+    transfers = samples(*rows, op="h2d", fabric="PCIe", bytes=32 * GB, group_size=1)
+    (finding,) = ceilings.implausible(transfers, ceilings.TpuCeilings(generations()["v6e"], 4, 1))
     assert (finding.kind, finding.host, finding.device) == ("implausible", 1, 3)
-    assert finding.message.startswith("h2d of 1 MiB on host 1, device 3 ran at 10.0 times its ceiling")
+    assert finding.message.startswith("h2d of 29.8 GiB on host 1, device 3 ran at 10.0 times its ceiling")
+
+
+@pytest.mark.parametrize(
+    ("limits", "sample", "credible", "incredible"),
+    [
+        # With no published PCIe rate, the 819 GB/s of its memory still bounds it.
+        (ceilings.TpuCeilings(generations()["v5e"], 4, 1), {"op": "h2d", "fabric": "PCIe"}, 800, 850),
+        (ceilings.CpuCeilings(lambda size: 10e9, cores=2), {"op": "h2d"}, 59, 61),
+        (ceilings.CpuCeilings(lambda size: 10e9, cores=64), {"op": "h2d"}, 119, 121),
+        (ceilings.CpuCeilings(lambda size: 10e9, cores=64), {"op": "copy"}, 1900, 1940),
+    ],
+)
+def test_the_highest_rate_that_is_believed(limits, sample, credible, incredible):
+    rows = [{"host": host, "seconds": 1 / rate} for host, rate in enumerate([credible, incredible])]
+    found = ceilings.implausible(samples(*rows, **sample, bytes=GB, group_size=1), limits)
+    assert [finding.host for finding in found] == [1]
 
 
 def test_a_fit_recovers_its_line_and_reports_a_miss():
@@ -134,7 +153,7 @@ def test_weak_scaling_and_its_fits(tmp_path):
     assert lines[1:3] == ["sums (all_reduce, weak scaling)", "case hosts median GB/s bus speed-up efficiency"]
     assert lines[7:12] == [
         "all_reduce 1 GiB 1 10.7 ms 99.9 99.9 1 100%",
-        "4 43 ms 25 43.7 1 25%",
+        "4 43 ms 25 43.7 1.75 44%",
         "fit hosts latency GB/s error",
         "all_reduce 1 10 us 100 <1%",
         "4 40 us 25 <1%",
@@ -142,5 +161,6 @@ def test_weak_scaling_and_its_fits(tmp_path):
 
 
 def test_strong_scaling_is_against_the_fewest_hosts(tmp_path):
+    """The bus bandwidth goes from 4 GB/s on 2 hosts to 3.75 on 8."""
     lines = shown(tmp_path, "strong", [(8, 8 * GB, GB, 0.5), (2, 8 * GB, 4 * GB, 1.5)])
-    assert [line.split()[-2:] for line in lines[3:5]] == [["1", "100%"], ["3", "75%"]]
+    assert [line.split()[-2:] for line in lines[3:5]] == [["1", "100%"], ["3.75", "94%"]]

@@ -68,7 +68,7 @@ def test_each_op_compiles_and_survives(pod):
     )
     for op, case in cases.items():
         # The estimate may leave out a program's small fixed scratch.
-        assert 0.33 < case["compiled"]["device_memory_bytes"] / case["device_memory_bytes"] < 1.25, op
+        assert 0.33 < case["compiled"]["device_memory_bytes"] / case["device_memory_bytes"] < 1.1, op
     ran = {op: case["compiled"]["ran"] for op, case in cases.items()}
     if pod.endswith("2"):
         assert all("over DCN" in ran[op] for op in OPS)
@@ -80,6 +80,11 @@ def test_each_op_compiles_and_survives(pod):
         )
     if pod in ("v4 2x2x4 1", "v5e 4x4 1", "v6e 4x4 1"):
         assert cases["reduce_scatter"]["compiled"]["detail"] == "reduce-scatter ran as all-reduce"
+
+
+def test_a_size_that_does_not_divide_is_still_gathered():
+    (case,) = compiled("v5e 4x4 1", {"collective": {"op": "all_gather", "size": "16MB"}})["cases"]
+    assert case["compiled"]["ran"] == "all-gather"
 
 
 def test_the_command_says_what_will_not_fit_and_what_was_rewritten():
@@ -167,7 +172,7 @@ def ends_of(wiring, scope):
         ("v5e 8x16 1", "device", 240, 4),
         ("v5p 4x4x8 1", "device", 384, 6),
         ("v5p 2x2x4 1", "host", 3, 2),
-        ("7x 2x2x2 1", "device", 8 + 24, 4),
+        ("7x 2x2x2 1", "device", 8 + 12, 4),
     ],
 )
 def test_the_default_pairs_are_the_physical_links(real, pod, scope, links, rounds):
@@ -186,6 +191,16 @@ def test_each_host_meets_two_of_every_other_slice(real):
         (wiring.sites[to].host, wiring.fabric(at, to)) for at, to in directed if wiring.sites[at].host == 0
     ]
     assert sorted(peers) == [(1, "ICI"), *((host, "DCN") for host in range(2, 6))]
+
+
+@pytest.mark.parametrize("pod", [pod for pod in PODS + LARGER if pod.endswith(" 1")])
+def test_a_ring_steps_between_neighbours_on_every_subset(real, pod):
+    wiring = real[pod]["wiring"]
+    for hosts in PodShape.of(wiring).subsets.values():
+        devices = [number for number, site in enumerate(wiring.sites) if site.host in hosts]
+        ring = wiring.ring(devices)
+        assert sorted(ring) == devices
+        assert max(wiring.hops(*step) for step in itertools.pairwise([*ring, ring[0]])) == 1
 
 
 def test_meshes_follow_the_wires(real):

@@ -57,7 +57,8 @@ def test_the_scaling_pipeline_with_a_trace_for_each_host(flow, tmp_path):
         (3, 2048),
     ]
     times = [point["timing"]["median_seconds"] for point in first]
-    assert [point["speed_up"] for point in first] == pytest.approx([times[0] / each for each in times])
+    moved = [2 * (devices - 1) / devices / each for devices, each in zip((2, 4, 6), times, strict=True)]
+    assert [point["speed_up"] for point in first] == pytest.approx([each / moved[0] for each in moved])
     assert [fit["hosts"] for fit in summary["fits"] if fit["clock"] == "host"] == [1, 2, 3]
 
     clocks = column(run.timings, "clock")

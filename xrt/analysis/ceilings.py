@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from xrt.analysis.bandwidth import bus_factor, is_memory_kernel
 from xrt.analysis.grouping import grouped
@@ -20,8 +19,9 @@ Sample = Mapping[str, Any]
 _SETTING = ["op", "fabric", "hops", "peer", "group_size", "bytes", "work", "work_unit"]
 _GIGA = 1e9
 # Published peaks are rounded, and a pair of chips can have two links.
-TPU_MARGIN = 2.5
-CPU_MARGIN_A_CORE = 3
+_TPU_MARGIN = 2.5
+_CPU_MARGIN_A_CORE = 3
+_CORES_A_TRANSFER = 4
 _SMALLEST_MEMCPY, _LARGEST_MEMCPY = 2**16, 2**26
 
 
@@ -46,6 +46,13 @@ class TpuCeilings:
         rate = rates.get(sample["fabric"])
         return size * bus_factor(op, members) / (rate * _GIGA) if rate else None
 
+    def least_credible_seconds(self, sample: Sample) -> float | None:
+        if ideal := self.ideal_seconds(sample):
+            return ideal / _TPU_MARGIN
+        # No path to a device, whatever its own peak, is faster than the device's memory.
+        rate = self.generation.peaks.hbm * _GIGA
+        return sample["bytes"] / sample["group_size"] / rate if sample["bytes"] else None
+
     def _between_slices(self, sample: Sample) -> float | None:
         """Only a part of a collective's data leaves the slice, and all of the slice's hosts can carry it."""
         if not self.generation.peaks.dcn:
@@ -62,6 +69,7 @@ class TpuCeilings:
 @dataclass(frozen=True)
 class CpuCeilings:
     memcpy_rate: Callable[[int], float]  # Bytes a second of one thread, at a size.
+    cores: int
 
     def ideal_seconds(self, sample: Sample) -> float | None:
         if sample["bytes"] is None:
@@ -72,8 +80,17 @@ class CpuCeilings:
         copied = size * bus_factor(op, sample["group_size"]) / (2 if is_memory_kernel(op) else 1)
         return float(copied / self.memcpy_rate(timed_at))
 
+    def least_credible_seconds(self, sample: Sample) -> float | None:
+        """A kernel can use every core, and a transfer only a few."""
+        cores = self.cores if is_memory_kernel(sample["op"]) else min(self.cores, _CORES_A_TRANSFER)
+        ideal = self.ideal_seconds(sample)
+        return ideal and ideal / (_CPU_MARGIN_A_CORE * cores)
 
-def with_ideal(timings: pa.Table, ceilings: TpuCeilings | CpuCeilings) -> pa.Table:
+
+Ceilings = TpuCeilings | CpuCeilings
+
+
+def with_ideal(timings: pa.Table, ceilings: Ceilings) -> pa.Table:
     ideal = np.full(timings.num_rows, np.nan)
     for sample, rows in grouped(timings, _SETTING):
         ideal[rows] = ceilings.ideal_seconds(sample) or np.nan
@@ -81,17 +98,14 @@ def with_ideal(timings: pa.Table, ceilings: TpuCeilings | CpuCeilings) -> pa.Tab
     return timings.set_column(position, "ideal_seconds", pa.array(ideal, from_pandas=True))
 
 
-def implausible(timings: pa.Table, margin: float) -> list[Finding]:
-    """For each op on each host, the device whose median is furthest beyond the margin, if any is."""
-    rated = timings.filter(pc.field("ideal_seconds").is_valid())
-    shares = rated["ideal_seconds"].to_numpy() / rated["seconds"].to_numpy()
-    keys = ["op", "host", "device", "peer", "clock", "bytes"]
-    medians = [(float(np.median(shares[rows])), sample) for sample, rows in grouped(rated, keys)]
-    worst = {
-        (sample["op"], sample["host"]): (share, sample)
-        for share, sample in sorted(medians, key=lambda median: median[0])
-        if share > margin
-    }
+def implausible(timings: pa.Table, ceilings: Ceilings) -> list[Finding]:
+    """For each op on each host, the device whose median is furthest beyond belief, if any is."""
+    seconds, too_fast = timings["seconds"].to_numpy(), []
+    for sample, rows in grouped(timings, [*_SETTING, "host", "device", "clock"]):
+        least, median = ceilings.least_credible_seconds(sample), float(np.median(seconds[rows]))
+        if least and median < least:
+            too_fast.append(((ceilings.ideal_seconds(sample) or least) / median, sample))
+    worst = {(at["op"], at["host"]): (share, at) for share, at in sorted(too_fast, key=lambda item: item[0])}
     return [
         Finding(
             "implausible",

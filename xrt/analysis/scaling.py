@@ -44,12 +44,13 @@ def scaling_points(cases: Sequence[Row]) -> list[dict[str, Any]]:
         fewest, base = members[0][0]["hosts"], _throughput(*members[0])
         for case, timing in members:
             speed_up = _throughput(case, timing) / base
+            grows = case["params"].get("pairs") in (None, "auto", "all")  # Listed pairs stay as they are.
             points.append(
                 {
                     **_naming(case, timing),
                     "case_id": case["case_id"],
                     "timing": timing,
-                    "speed_up": speed_up,
+                    "speed_up": speed_up if grows else None,
                     "efficiency": speed_up * fewest / case["hosts"],
                 }
             )
@@ -97,5 +98,7 @@ def _setting(case: Row, timing: Row, without: Sequence[str] = ()) -> str:
 
 def _throughput(case: Row, timing: Row) -> float:
     """In proportion to what all hosts get through in a second, from the amounts that really ran."""
-    for_one_device = timing["gb_per_second"] or timing["work_per_second"] / timing["group_size"]
+    # Bus bandwidth, since on a perfect fabric it is the one that stays level as a collective grows.
+    moved = timing["bus_gb_per_second"] or timing["gb_per_second"]
+    for_one_device = moved or timing["work_per_second"] / timing["group_size"]
     return float(for_one_device * case["hosts"])

@@ -108,11 +108,17 @@ def is_scaling(config: Config) -> bool:
 
 def configured_cases(config: Config, stages: Sequence[Stage], pod: PodShape) -> list[Case]:
     """What the shipped pipelines run. Refuses a case that does not suit the pod."""
-    counts, mode = (
-        (scaling_hosts(config, pod), config.scaling.mode) if is_scaling(config) else ([pod.hosts], None)
-    )
-    cases = [case for count in counts for stage in stages for case in stage.cases(count, scaling=mode)]
-    check_suited(cases, pod)
+    sweeps_hosts = is_scaling(config)
+    cases = []
+    for count in scaling_hosts(config, pod) if sweeps_hosts else [pod.hosts]:
+        mode = config.scaling.mode if sweeps_hosts else None
+        on_these = [case for stage in stages for case in stage.cases(count, scaling=mode)]
+        try:
+            check_suited(on_these, pod)
+        except InputError as error:
+            hint = f" Or leave {count} out of scaling.hosts." if count < pod.hosts else ""
+            raise InputError(f"{error}{hint}") from None
+        cases += on_these
     return cases
 
 

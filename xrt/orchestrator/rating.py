@@ -24,15 +24,16 @@ class Rater:
         store.describe(ceilings={"hardware": gang.shape.is_tpu, **peaks})
 
     def rate(self, timings: pa.Table, size: GroupSize) -> tuple[pa.Table, list[Finding]]:
+        limits: ceilings.Ceilings
         if not size.is_tpu:
-            rated = ceilings.with_ideal(timings, ceilings.CpuCeilings(self._memcpy_rate))
-            cores = max(room.cores for room in self._gang.rooms.values())
-            return rated, ceilings.implausible(rated, ceilings.CPU_MARGIN_A_CORE * cores)
-        if not self._generation:
+            limits = ceilings.CpuCeilings(
+                self._memcpy_rate, max(room.cores for room in self._gang.rooms.values())
+            )
+        elif self._generation:
+            limits = ceilings.TpuCeilings(self._generation, size.devices_per_host, size.slices)
+        else:
             return timings, []
-        of_tpu = ceilings.TpuCeilings(self._generation, size.devices_per_host, size.slices)
-        rated = ceilings.with_ideal(timings, of_tpu)
-        return rated, ceilings.implausible(rated, ceilings.TPU_MARGIN)
+        return ceilings.with_ideal(timings, limits), ceilings.implausible(timings, limits)
 
     def _memcpy_rate(self, size_bytes: int) -> float:
         if size_bytes not in self._memcpy_rates:

@@ -1,6 +1,7 @@
 """What a host's own machine offers: its memory, the NUMA policy, and the speed of memcpy."""
 
 import ctypes
+import mmap
 import os
 import platform
 import socket
@@ -61,7 +62,11 @@ def _numa_policy() -> str | None:
 
 def memcpy_seconds(size_bytes: int) -> float:
     """The best time of one thread, into memory that is already touched."""
-    source, target = np.ones(size_bytes, np.uint8), np.ones(size_bytes, np.uint8)
+    # Some processors copy ten times slower at certain distances within a page, so the distance is set.
+    span = -(-size_bytes // mmap.PAGESIZE) * mmap.PAGESIZE
+    pages = np.ones(2 * span + mmap.PAGESIZE, np.uint8)
+    aligned = pages[-pages.ctypes.data % mmap.PAGESIZE :]
+    source, target = aligned[:size_bytes], aligned[span : span + size_bytes]
     taken: list[float] = []
     enough = time.perf_counter() + _MEMCPY_SECONDS
     while len(taken) < _MEMCPY_TRIES or time.perf_counter() < enough:

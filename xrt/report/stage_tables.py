@@ -53,7 +53,7 @@ def scaling_table(points: Sequence[Row]) -> Table:
             "case": name,
             "hosts": str(point["hosts"]),
             **_rates(point["timing"]),
-            "speed-up": _number(point["speed_up"]),
+            "speed-up": _number(point["speed_up"]) if point["speed_up"] else "-",
             "efficiency": _percent(point["efficiency"]),
         }
         for name, point in _series_names(points)
@@ -84,6 +84,9 @@ def notes(cases: Sequence[Row]) -> Iterator[str]:
         elif case["ran"] and case["params"].get("strategy") == "chunked" and not case["params"]["chunk_size"]:
             yield f"{label}: the search chose {case['ran']}"
     yield from text.grouped_notes("skipped", skipped)
+    timings = [timing for case in cases for timing in case["timings"]]
+    for fabric in sorted({at["fabric"] for at in timings if at["fabric"] and not at["share_of_ceiling"]}):
+        yield f"The hardware table has no ceiling for {fabric} here, so those rows are not rated."
     yield from dict.fromkeys(remark for case in cases for remark in case["remarks"])
 
 
@@ -101,7 +104,7 @@ def _named(label: str, params: Row, timing: Row) -> str:
 
 
 def _path(timing: Row, others: Sequence[Row]) -> str:
-    if timing["op"] != "receive" and len({other["fabric"] for other in others}) == 1:
+    if timing["op"] != "receive" and len({(other["fabric"], other["hops"]) for other in others}) == 1:
         return ""
     return f" {timing['fabric']}" + (f" {plural(timing['hops'], 'hop')}" if timing["hops"] else "")
 
@@ -136,6 +139,8 @@ def _table(rows: Sequence[Row]) -> Table:
 
 
 def _number(value: float) -> str:
+    if value < 1e-4:
+        return "<0.0001"
     return f"{value:.0f}" if value >= 99.95 else f"{value:.3g}" if value >= 0.1 else f"{value:.4f}"
 
 

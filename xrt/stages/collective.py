@@ -12,9 +12,12 @@ from xrt.stages.collective_ops import OPS, REDUCERS, Setting
 from xrt.stages.group import Group, GroupSize
 from xrt.stages.kind import Footprint, Load, Planned, Sampling, StageKind, param
 from xrt.stages.loop import Bench, Operation
-from xrt.stages.patterns import EXACT_UP_TO, Pattern, Role, Verifier
+from xrt.stages.patterns import EXACT_UP_TO, LANES, Pattern, Role, Verifier, widening
 from xrt.stages.repeating import auto_repeats, parse_repeats, repeated
 
+_TILE = 8 * LANES
+# In multiples of S, as the compiler plans them for 7x, which needs the most.
+_SCRATCH = {"all_reduce": 1.5, "broadcast": 2.5}
 _ONE_OF = {
     "across_hosts": "one host",
     "across_slices": "one slice",
@@ -63,8 +66,12 @@ def why_skip(params: Collective, size: GroupSize) -> str | None:
 
 
 def _true_bytes(params: Collective, members: int) -> int:
-    step = jnp.dtype(params.dtype).itemsize * (members if OPS[params.op].has_parts else 1)
-    return max(1, params.size // step) * step
+    itemsize, parts = jnp.dtype(params.dtype).itemsize, members if OPS[params.op].has_parts else 1
+    elements = max(1, params.size // itemsize // parts)
+    if parts > 1 and elements >= _TILE:
+        # With a part that ends within a row, the TPU compiler turns an all-gather into an all-reduce.
+        elements -= elements % LANES
+    return elements * itemsize * parts
 
 
 class Layout:
@@ -73,6 +80,8 @@ class Layout:
     def __init__(self, params: Collective, group: Group) -> None:
         arrangement, op = _arrangement(params, group.counts), OPS[params.op]
         mesh, members = arrangement.mesh(group), arrangement.members
+        if params.op == "ppermute" and params.scope:
+            mesh = arrangement.in_rings(mesh, group)
         self.groups = arrangement.groups(mesh)
         fabric = group.wiring.widest_fabric([[group.ordinals[at] for at in each] for each in self.groups])
         size = _true_bytes(params, members)
@@ -102,9 +111,9 @@ def run(params: Collective, bench: Bench) -> None:
             roles[device] = Role(number, rank, source=(rank - 1) % len(members))
             operations[device] = layout.operation
             if params.op == "ppermute":
-                peer = group.ordinals[members[rank - 1]]
-                fabric = group.wiring.fabric(group.ordinals[device], peer)
-                operations[device] = replace(layout.operation, peer=peer, fabric=fabric)
+                peer, own = group.ordinals[members[rank - 1]], group.ordinals[device]
+                fabric, hops = group.wiring.fabric(peer, own), group.wiring.hops(peer, own)
+                operations[device] = replace(layout.operation, peer=peer, fabric=fabric, hops=hops)
     verifier = Verifier(bench, layout.pattern)
     executable = bench.compile(layout.timed.program, layout.timed.intent)
 
@@ -122,9 +131,10 @@ def footprint(params: Collective, size: GroupSize) -> Footprint:
     members = _arrangement(params, size).members
     whole = _true_bytes(params, members)
     other = whole // members if params.op in ("all_gather", "reduce_scatter") else whole
-    on_one_slice = size.is_tpu and size.slices == 1
+    scratch = max(_SCRATCH.get(params.op, 1), 1 if size.is_tpu and size.slices == 1 else 2)
+    per_device = (whole + other + round(scratch * whole)) * widening(params.dtype, size)
     staged = 2 * whole * size.devices_per_host if size.is_tpu and size.slices > 1 else 0
-    return Footprint(per_device=whole + other + (1 if on_one_slice else 2) * whole, per_host=staged)
+    return Footprint(per_device, per_host=staged)
 
 
 KIND = StageKind(

@@ -1,7 +1,7 @@
 """Transfers from host memory to devices and back."""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 
@@ -86,9 +86,10 @@ def run(params: HostDevice, bench: Bench) -> None:
     devices = bench.devices[: params.devices]
     singles = [[device] for device in devices]
     turns = {"all": [singles], "alone": [[single] for single in singles], "sharded": [[devices]]}
+    chunk = params.chunk_size  # One search serves every turn, so that the devices can be compared.
     for targets in turns[params.mode]:
         with contextlib.ExitStack() as pools:
-            _measure(params, bench, _lanes(params, bench, targets, pools))
+            chunk = _measure(params, bench, _lanes(params, bench, targets, pools), chunk)
 
 
 def _lanes(
@@ -98,33 +99,43 @@ def _lanes(
         target = shardings.on_device(devices[0])
         if len(devices) > 1:
             target = NamedSharding(Mesh(np.array(devices), (AXIS,)), PartitionSpec(AXIS))
-        threads = pools.enter_context(ThreadPoolExecutor(params.threads or 1, thread_name_prefix="xrt-chunk"))
+        senders, receivers = (pools.enter_context(ThreadPoolExecutor(params.threads or 1)) for _ in range(2))
         words = _array_bytes(params, len(devices)) // WORD.itemsize
         source = payload(words, bench.seed, bench.group.ordinals[devices[0]])
-        return Lane(devices, STRATEGIES[params.strategy](bench.client, target, threads), source)
+        return Lane(devices, STRATEGIES[params.strategy](bench.client, target, senders, receivers), source)
 
     return Lanes(bench, bench.at_once(make, targets))
 
 
-def _measure(params: HostDevice, bench: Bench, lanes: Lanes) -> None:
+def _measure(params: HostDevice, bench: Bench, lanes: Lanes, chunk: int | None) -> int:
+    """Returns the chunk size that it used."""
     directions = [params.direction] if params.direction in ("h2d", "d2h") else ["h2d", "d2h"]
-    is_searched = params.strategy == "chunked" and not params.chunk_size
-    pieces = lanes.cut(lanes.best_chunk(directions) if is_searched else params.chunk_size or lanes.size)
+    chunk = chunk or (lanes.best_chunk(directions) if params.strategy == "chunked" else lanes.size)
+    pieces = lanes.cut(chunk)
     if params.strategy in ("pipelined", "chunked"):
         bench.ran(f"{plural(len(pieces), 'chunk')} of {values.format_size(pieces[0].nbytes)}")
         bench.note(chunk_bytes=pieces[0].nbytes)
+    rounds = bench.rounds(params.runs, params.warmup)
+    if params.direction == "both":
+        _both_at_once(lanes, rounds)
+    else:
+        _in_turn(lanes, rounds, directions)
+    return chunk
 
-    if params.direction != "both":
-        for _ in bench.rounds(params.runs, params.warmup):
-            lanes.move("h2d", timed="h2d" in directions)
-            lanes.advance()
-            lanes.move("d2h", timed="d2h" in directions)
-            lanes.verify()
-        return
-    # Each round fetches what the last one sent, while it sends the next.
+
+def _in_turn(lanes: Lanes, rounds: Iterable[None], timed: Sequence[str]) -> None:
+    for _ in rounds:
+        lanes.move("h2d", timed="h2d" in timed)
+        lanes.advance()
+        lanes.move("d2h", timed="d2h" in timed)
+        lanes.verify()
+
+
+def _both_at_once(lanes: Lanes, rounds: Iterable[None]) -> None:
+    """Each round fetches what the last one sent, while it sends the next."""
     lanes.move("h2d", timed=False)
     lanes.advance()
-    for _ in bench.rounds(params.runs, params.warmup):
+    for _ in rounds:
         lanes.move("h2d", "d2h", timed=True)
         lanes.verify()
         lanes.advance()
@@ -136,9 +147,8 @@ def footprint(params: HostDevice, size: GroupSize) -> Footprint:
     devices = 1 if params.mode == "alone" else params.devices or size.devices_per_host
     each = _array_bytes(params, devices) // (devices if params.mode == "sharded" else 1)
     is_both = params.direction == "both"
-    # The source and what comes back. Shards from a TPU arrive apart, and are then copied together.
-    copies = 2 + (size.is_tpu and params.mode == "sharded" and devices > 1)
-    copies += (1 + is_both) if params.strategy == "pinned" else 0
+    # The source and what comes back, and with `pinned` their copies in that memory.
+    copies = 2 + ((1 + is_both) if params.strategy == "pinned" else 0)
     return Footprint(each * (1 + is_both), each * devices * copies, busy_devices=devices)
 
 

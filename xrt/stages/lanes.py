@@ -13,7 +13,7 @@ from xrt.runtime.unstable import Device
 from xrt.stages.compare import Expected, Verdict, compare
 from xrt.stages.loop import Bench, Operation, Task
 from xrt.stages.patterns import tiled
-from xrt.stages.strategies import Simple
+from xrt.stages.strategies import Held, Simple
 
 WORD = np.dtype(np.uint32)
 # Odd, so that no word returns to an earlier value within 2**32 rounds.
@@ -36,7 +36,7 @@ class Lane:
         self.pieces: list[np.ndarray] = []
         self.staged: Sequence[Any] = []
         self.uploaded: list[Data] = []
-        self.held: list[Data] = []
+        self.held: Held = []
         self.fetched: list[Any] = []
 
     def cut(self, chunk_bytes: int, limit_bytes: int | None = None) -> None:
@@ -55,7 +55,8 @@ class Lane:
 
     def hold(self) -> None:
         """What was uploaded is what the next download fetches."""
-        self.held, self.uploaded, self.staged = self.uploaded, [], []
+        self.held = [self._shards(data) for data in self.uploaded]
+        self.uploaded, self.staged = [], []
 
     def download(self) -> None:
         self.fetched = self.strategy.download(self.held)
@@ -74,15 +75,21 @@ class Lane:
 
     def verdict(self, device: Device) -> Verdict:
         """Whether what came back from a device is what the source held before it last advanced."""
-        start = 0
-        for piece, fetched in zip(self.pieces, self.fetched, strict=True):
+        start, position = 0, self.devices.index(device)
+        for piece, fetched in zip(self.pieces, self.fetched[position :: len(self.devices)], strict=True):
             sent = self._share(piece, device)
-            origin = [start + self.devices.index(device) * sent.size]
-            verdict = compare(self._share(fetched, device), Expected(sent, origin, lambda now: now - _STEP))
+            expected = Expected(sent, [start + position * sent.size], lambda now: now - _STEP)
+            verdict = compare(fetched.reshape(-1), expected)
             if not verdict.passed:
                 return verdict
             start += piece.size
         return Verdict(True, 0.0)
+
+    def _shards(self, data: Data) -> list[Data]:
+        if len(self.devices) == 1:
+            return [data]
+        shards = self.strategy.client.get_shards(data)
+        return [shards[device] for device in self.devices]
 
     def _share(self, piece: np.ndarray, device: Device) -> np.ndarray:
         share: np.ndarray = piece.reshape(len(self.devices), -1)[self.devices.index(device)]

@@ -16,7 +16,7 @@ from xrt.stages.collective_ops import OPS, Setting
 from xrt.stages.group import AXIS, Group, GroupSize
 from xrt.stages.kind import Footprint, Load, Planned, Sampling, StageKind, param
 from xrt.stages.loop import Bench, Operation
-from xrt.stages.patterns import EXACT_UP_TO, Pattern, Role, Verifier
+from xrt.stages.patterns import EXACT_UP_TO, Pattern, Role, Verifier, widening
 from xrt.stages.repeating import auto_repeats, parse_repeats, repeated
 from xrt.wording import plural
 
@@ -39,7 +39,7 @@ def why_skip(params: Link, size: GroupSize) -> str | None:
     if beyond := [end for pair in pairs.listed(params.pairs) for end in pair if end >= count]:
         raise ValueError(
             f"pairs names {params.scope} {beyond[0]}, but the case has {plural(count, params.scope)}, "
-            f"numbered 0 to {count - 1}"
+            f"numbered 0 to {count - 1}."
         )
     return None if count > 1 else f"nothing would move: there is one {params.scope}"
 
@@ -125,7 +125,7 @@ def footprint(params: Link, size: GroupSize) -> Footprint:
     """The input, the output, and a loop's copy of it. Between slices, data passes through the hosts."""
     each = _true_bytes(params)
     staged = 2 * each * size.devices_per_host if size.is_tpu and size.slices > 1 else 0
-    return Footprint(per_device=(4 if staged else 3) * each, per_host=staged)
+    return Footprint(per_device=(4 if staged else 3) * each * widening(params.dtype, size), per_host=staged)
 
 
 KIND = StageKind(

@@ -59,10 +59,21 @@ class Arrangement:
 
     def groups(self, mesh: Mesh) -> list[list[Device]]:
         """The devices that work together, each in the order of their ranks."""
-        positions = [AXES.index(axis) for axis in self.axes]
-        last = np.moveaxis(mesh.devices, positions, range(-len(positions), 0))
-        groups: list[list[Device]] = last.reshape(-1, self.members).tolist()
+        groups: list[list[Device]] = self._members_last(mesh.devices).reshape(-1, self.members).tolist()
         return groups
+
+    def in_rings(self, mesh: Mesh, group: Group) -> Mesh:
+        """The same groups, each in an order that steps from chip to neighbouring chip."""
+        devices = {number: device for device, number in group.ordinals.items()}
+        rings = [group.wiring.ring([group.ordinals[at] for at in each]) for each in self.groups(mesh)]
+        grid = mesh.devices.copy()
+        view = self._members_last(grid)
+        view[...] = np.array([[devices[number] for number in ring] for ring in rings]).reshape(view.shape)
+        return Mesh(grid, mesh.axis_names)
+
+    def _members_last(self, grid: np.ndarray) -> np.ndarray:
+        positions = [AXES.index(axis) for axis in self.axes]
+        return np.moveaxis(grid, positions, range(-len(positions), 0))
 
 
 def of_scope(scope: str, size: GroupSize) -> Arrangement:

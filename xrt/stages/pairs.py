@@ -65,7 +65,10 @@ def _first_fit(pairs: Iterable[Pair]) -> list[list[Pair]]:
 
 
 def _neighbours(ends: Ends, wiring: Wiring) -> list[Pair]:
-    """Ends that a link joins, axis by axis, so that each axis takes two rounds."""
+    """Ends that a link joins, axis by axis, so that each axis takes two rounds.
+
+    A chip's devices share its links, so the first stands for it.
+    """
     on_chip = defaultdict(list)
     for end, devices in enumerate(ends):
         for site in (wiring.sites[device] for device in devices):
@@ -75,7 +78,7 @@ def _neighbours(ends: Ends, wiring: Wiring) -> list[Pair]:
     for axis in range(len(wiring.rings)):
         for number, coords in chips:
             beside = on_chip.get((number, wiring.next_chips(coords)[axis]), [])
-            pairs += zip(on_chip[number, coords], beside, strict=False)
+            pairs += zip(on_chip[number, coords][:1], beside, strict=False)
     return list(dict.fromkeys((min(pair), max(pair)) for pair in pairs if pair[0] != pair[1]))
 
 

@@ -3,7 +3,6 @@
 Nothing large crosses PCIe, and neither program has a collective, so they do not lean on what they test.
 """
 
-import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -20,19 +19,20 @@ from xrt.runtime.program import Program
 from xrt.runtime.shardings import Shape
 from xrt.runtime.unstable import Device
 from xrt.stages.compare import Expected, Verdict, compare
+from xrt.stages.group import GroupSize
 from xrt.stages.kind import Planned
 from xrt.stages.loop import Bench
 
 # Each dtype holds every whole number up to this one, of either sign.
 EXACT_UP_TO = {"float32": 2**24, "bfloat16": 2**8, "float16": 2**11, "int32": 2**30}
-_LANES = 128
+LANES = 128
 _GOLDEN = np.uint32(0x9E3779B1)
 _KEYS = 3
 
 
 def tiled(elements: int, shards: int = 1) -> Shape:
     """Rows of 128 match the lanes of a TPU."""
-    return (elements,) if elements % (_LANES * shards) else (elements // _LANES, _LANES)
+    return (elements,) if elements % (LANES * shards) else (elements // LANES, LANES)
 
 
 def mix(salt: Any, number: Any) -> jax.Array:
@@ -172,5 +172,6 @@ class Verifier:
         return unsure if verdict.passed else verdict
 
 
-def block_bytes(block: jax.ShapeDtypeStruct) -> int:
-    return int(math.prod(block.shape) * block.dtype.itemsize)
+def widening(dtype: str, size: GroupSize) -> int:
+    """A CPU runs collectives of narrow floats on copies in float32."""
+    return 1 if size.is_tpu else 4 // jnp.dtype(dtype).itemsize

@@ -59,3 +59,28 @@ class Wiring:
             (*coords[:axis], (at + 1) % ring if ring else at + 1, *coords[axis + 1 :])
             for axis, (at, ring) in enumerate(zip(coords, self.rings, strict=True))
         ]
+
+    def ring(self, devices: Sequence[int]) -> list[int]:
+        """An order that tours each slice's chips by single steps, and ends beside its start where it can."""
+        chips = [self.sites[device].coords for device in devices]
+        axes = [sorted(set(axis)) for axis in zip(*filter(None, chips), strict=True)]
+        stops: dict[object, int] = {chip: position for position, chip in enumerate(_tour(axes))}
+        return sorted(devices, key=lambda at: (self.sites[at].slice, stops.get(self.sites[at].coords, 0), at))
+
+
+def _tour(axes: Sequence[Sequence[int]]) -> list[tuple[int, ...]]:
+    """Snakes up an axis of even length, and keeps one line along it free for the way back."""
+    if not axes:
+        return []
+    along = min(range(len(axes)), key=lambda axis: len(axes[axis]) % 2)
+    back, *rest = _snake([*axes[:along], *axes[along + 1 :]])
+    out = [(at, others) for turn, at in enumerate(axes[along]) for others in rest[:: -1 if turn % 2 else 1]]
+    stops = out + [(at, back) for at in reversed(axes[along])]
+    return [(*others[:along], at, *others[along:]) for at, others in stops]
+
+
+def _snake(axes: Sequence[Sequence[int]]) -> list[tuple[int, ...]]:
+    if not axes:
+        return [()]
+    inner = _snake(axes[1:])
+    return [(at, *others) for turn, at in enumerate(axes[0]) for others in inner[:: -1 if turn % 2 else 1]]
