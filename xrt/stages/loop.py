@@ -79,8 +79,8 @@ class Bench:
     ) -> None:
         self.client, self.group, self.seed, self.inputs = client, group, seed, inputs
         self.devices = list(group.local_ranks)
-        # A device can be the end of two transfers at once.
-        self._threads = ThreadPoolExecutor(2 * len(self.devices), thread_name_prefix="xrt-device")
+        self._most_tasks = 2 * len(self.devices)  # A device can be the end of two transfers at once.
+        self._threads = ThreadPoolExecutor(self._most_tasks, thread_name_prefix="xrt-device")
         self._tracer = tracing.Tracer() if trace else None
         self._epoch = time.time() - time.perf_counter()
         self._iteration = self._samples = 0
@@ -94,6 +94,7 @@ class Bench:
         before = self.client.metrics.snapshot()
         try:
             with self._threads:
+                self._start_threads()
                 self.group.barrier()
                 stage(self)
         finally:
@@ -209,6 +210,11 @@ class Bench:
             moved = self.client.metrics.since(before)
             for name in _TIMED_COUNTERS:
                 self._notes[f"timed_{name}"] += moved[name]
+
+    def _start_threads(self) -> None:
+        """A pool starts threads as it thinks it needs them, and one too few would hang a start line."""
+        all_started = threading.Barrier(self._most_tasks)
+        self.at_once(lambda _: all_started.wait(), range(self._most_tasks))
 
     def _mend_sockets(self) -> None:
         if self._shrinks_sockets:
