@@ -136,12 +136,12 @@ def test_a_run_of_format_1_opens_whole():
     assert {table: getattr(run, table).num_rows for table in SCHEMAS} == {
         "hosts": 2,
         "devices": 4,
-        "cases": 3,
-        "timings": 24,
-        "checks": 12,
-        "metrics": 52,
+        "cases": 6,
+        "timings": 28,
+        "checks": 18,
+        "metrics": 153,
         "findings": 0,
-        "events": 7,
+        "events": 10,
     }
     assert json.loads(run.cases["params"][0].as_py())["size"] == 2**20
 
