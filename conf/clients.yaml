@@ -3,5 +3,5 @@
 pipeline: bench
 stages:
   runtime: {arrays: [1, 300], calls: 20, runs: 10, client: [pjrt, ifrt]}
-  resnet50: {batch: 2, image_size: 64, dtype: float32, runs: 3, warmup: 1, client: [pjrt, ifrt]}
+  resnet50: {batch: 2, image_size: 64, dtype: bfloat16, runs: 3, warmup: 1, client: [pjrt, ifrt]}
   llama_decode: {model: tiny, prompt_tokens: 16, tokens: 16, dtype: float32, runs: 5, client: [pjrt, ifrt]}

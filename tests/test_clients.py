@@ -11,6 +11,7 @@ from xrt.stages import resnet50
 from xrt.stages.loop import Bench
 from xrt.stages.models import resnet, weights
 
+EXACT = "stages.resnet50.dtype=float32"  # Which has the tighter check.
 # The whole ResNet takes long to compile, so it runs once. test_resnet.py compares the clients on a part.
 SHORT = [f"stages.resnet50.{setting}" for setting in ("image_size=32", "runs=1", "warmup=0", "client=ifrt")]
 
@@ -18,7 +19,7 @@ SHORT = [f"stages.resnet50.{setting}" for setting in ("image_size=32", "runs=1",
 @pytest.fixture(scope="module")
 def ran(tmp_path_factory):
     out = tmp_path_factory.mktemp("clients") / "run"
-    process = finish([*XRT, "run", "clients", f"out={out}", "pod.process_ids=[1,0]", *SHORT])
+    process = finish([*XRT, "run", "clients", f"out={out}", "pod.process_ids=[1,0]", *SHORT, EXACT])
     assert process.returncode == 0, process.stdout + process.stderr
     return xrt.load_run(out), process.stdout
 

@@ -129,8 +129,12 @@ def test_the_shipped_flag_sets_reach_the_compiler_and_a_wrong_flag_is_named(tmp_
 
 
 @pytest.fixture(scope="module")
-def real():
-    env = {**os.environ, "ALLOW_MULTIPLE_LIBTPU_LOAD": "1", "TPU_LOG_DIR": "disabled"}
+def real(tmp_path_factory):
+    env = {
+        **os.environ,
+        "ALLOW_MULTIPLE_LIBTPU_LOAD": "1",
+        "TPU_LOG_DIR": str(tmp_path_factory.mktemp("logs")),
+    }
     described = support.finish([sys.executable, "-c", DESCRIBE, *PODS, *LARGER], env=env)
     assert described.returncode == 0, described.stderr
     pods = support.last_line(described.stdout)
