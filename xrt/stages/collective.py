@@ -6,13 +6,14 @@ from dataclasses import dataclass, replace
 import jax.numpy as jnp
 
 from xrt.config import values
+from xrt.runtime.data import Data
 from xrt.stages import meshes
 from xrt.stages.audit import Intent
 from xrt.stages.collective_ops import OPS, REDUCERS, Setting
 from xrt.stages.group import Group, GroupSize
 from xrt.stages.kind import Footprint, Load, Planned, Sampling, StageKind, param
 from xrt.stages.loop import Bench, Operation
-from xrt.stages.patterns import EXACT_UP_TO, LANES, Pattern, Role, Verifier, widening
+from xrt.stages.patterns import EXACT_UP_TO, LANES, Role, Verifier, staging, widening
 from xrt.stages.repeating import auto_repeats, parse_repeats, repeated
 
 _TILE = 8 * LANES
@@ -90,11 +91,7 @@ class Layout:
 
         elements = size // jnp.dtype(params.dtype).itemsize // (members if op.has_parts else 1)
         setting = Setting(arrangement.axes, members, elements, params.dtype, params.reduce or "sum")
-        self.pattern = Pattern(
-            mesh,
-            lambda keys: [op.given(setting, keys).astype(params.dtype)],
-            lambda keys: op.expected(setting, keys).astype(params.dtype),
-        )
+        self.pattern = op.pattern(mesh, setting)
         self.timed = repeated(self.pattern, functools.partial(op.call, setting), Intent(op.opcode, repeats))
 
 
@@ -117,24 +114,20 @@ def run(params: Collective, bench: Bench) -> None:
     verifier = Verifier(bench, layout.pattern)
     executable = bench.compile(layout.timed.program, layout.timed.intent)
 
-    def one_round() -> None:
-        inputs = verifier.fill(roles)
-        output = bench.time_steps(operations, lambda: bench.client.execute_replicated(executable, inputs)[0])
-        verifier.verify(params.op, output, dict.fromkeys(bench.devices, ""))
+    def timed(inputs: list[Data]) -> Data:
+        return bench.time_steps(operations, lambda: bench.client.execute_replicated(executable, inputs)[0])
 
-    for _ in bench.rounds(params.runs, params.warmup):
-        one_round()
+    verifier.measure(params, params.op, roles, timed)
 
 
 def footprint(params: Collective, size: GroupSize) -> Footprint:
-    """The input, the output, and what the compiler adds. Between slices, data passes through the hosts."""
+    """The input, the output, and what the compiler adds."""
     members = _arrangement(params, size).members
     whole = _true_bytes(params, members)
     other = whole // members if params.op in ("all_gather", "reduce_scatter") else whole
     scratch = max(_SCRATCH.get(params.op, 1), 1 if size.is_tpu and size.slices == 1 else 2)
     per_device = (whole + other + round(scratch * whole)) * widening(params.dtype, size)
-    staged = 2 * whole * size.devices_per_host if size.is_tpu and size.slices > 1 else 0
-    return Footprint(per_device, per_host=staged)
+    return Footprint(per_device, per_host=staging(whole, size))
 
 
 KIND = StageKind(

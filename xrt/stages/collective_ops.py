@@ -8,9 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.sharding import Mesh
 
 from xrt.runtime.shardings import Shape
-from xrt.stages.patterns import EXACT_UP_TO, Keys, mix, random_bits, tiled, whole_numbers
+from xrt.stages.patterns import EXACT_UP_TO, Keys, Pattern, mix, random_bits, tiled, whole_numbers
 
 REDUCERS = {"sum": lax.psum, "max": lax.pmax, "min": lax.pmin}
 _FEWEST_LEVELS = 4
@@ -73,6 +74,13 @@ class Op:
     expected: Callable[[Setting, Keys], jax.Array]
     # Whether S has a part for each rank. nccl-tests' S is the larger of a device's input and output.
     has_parts: bool = False
+
+    def pattern(self, mesh: Mesh, setting: Setting) -> Pattern:
+        return Pattern(
+            mesh,
+            lambda keys: [self.given(setting, keys).astype(setting.dtype)],
+            lambda keys: self.expected(setting, keys).astype(setting.dtype),
+        )
 
 
 def _broadcast(setting: Setting, block: jax.Array) -> jax.Array:

@@ -56,18 +56,13 @@ class Kernel:
             client.wait(output)
             return output
 
-        def one_round() -> None:
-            inputs = [client.get_shards(data) for data in verifier.fill(roles)]
-            outputs = bench.time_tasks(
-                [
-                    Task(
-                        self.operation, [at], functools.partial(launches, at, *(each[at] for each in inputs))
-                    )
-                    for at in bench.devices
-                ]
-            )
-            whole = client.wrap_shards(outputs, self.pattern.input_specs[0].shape, self.pattern.sharding)
-            verifier.verify(self.operation.op, whole, dict.fromkeys(bench.devices, ""))
+        def timed(inputs: list[Data]) -> Data:
+            shards = [client.get_shards(data) for data in inputs]
+            tasks = [
+                Task(self.operation, [at], functools.partial(launches, at, *(each[at] for each in shards)))
+                for at in bench.devices
+            ]
+            outputs = bench.time_tasks(tasks)
+            return client.wrap_shards(outputs, self.pattern.input_specs[0].shape, self.pattern.sharding)
 
-        for _ in bench.rounds(sampling.runs, sampling.warmup):
-            one_round()
+        verifier.measure(sampling, self.operation.op, roles, timed)

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from xrt.config import values
+from xrt.runtime.data import Data
 from xrt.runtime.executable import Executable
 from xrt.stages import pairs
 from xrt.stages.audit import Intent
@@ -16,7 +17,7 @@ from xrt.stages.collective_ops import OPS, Setting
 from xrt.stages.group import AXIS, Group, GroupSize
 from xrt.stages.kind import Footprint, Load, Planned, Sampling, StageKind, param
 from xrt.stages.loop import Bench, Operation
-from xrt.stages.patterns import EXACT_UP_TO, Pattern, Role, Verifier, widening
+from xrt.stages.patterns import EXACT_UP_TO, Pattern, Role, Verifier, staging, widening
 from xrt.stages.repeating import auto_repeats, parse_repeats, repeated
 from xrt.wording import plural
 
@@ -53,12 +54,7 @@ def _true_bytes(params: Link) -> int:
 
 
 def _pattern(params: Link, group: Group) -> Pattern:
-    setting = Setting((AXIS,), group.size, _elements(params), params.dtype)
-    return Pattern(
-        group.mesh,
-        lambda keys: [_SEND.given(setting, keys).astype(params.dtype)],
-        lambda keys: _SEND.expected(setting, keys).astype(params.dtype),
-    )
+    return _SEND.pattern(group.mesh, Setting((AXIS,), group.size, _elements(params), params.dtype))
 
 
 def _rounds(params: Link, group: Group, pattern: Pattern) -> Iterator[tuple[list[pairs.Pair], int, Planned]]:
@@ -112,19 +108,16 @@ def _measure(
             )
             about[device] = f"from host {wiring.sites[peer].host}, device {peer}, "
 
-    def one_round() -> None:
-        inputs = verifier.fill(roles)
-        output = bench.time_steps(operations, lambda: bench.client.execute_replicated(executable, inputs)[0])
-        verifier.verify("receive", output, about)
+    def timed(inputs: list[Data]) -> Data:
+        return bench.time_steps(operations, lambda: bench.client.execute_replicated(executable, inputs)[0])
 
-    for _ in bench.rounds(params.runs, params.warmup):
-        one_round()
+    verifier.measure(params, "receive", roles, timed, about)
 
 
 def footprint(params: Link, size: GroupSize) -> Footprint:
-    """The input, the output, and a loop's copy of it. Between slices, data passes through the hosts."""
+    """The input, the output, and a loop's copy of it."""
     each = _true_bytes(params)
-    staged = 2 * each * size.devices_per_host if size.is_tpu and size.slices > 1 else 0
+    staged = staging(each, size)
     return Footprint(per_device=(4 if staged else 3) * each * widening(params.dtype, size), per_host=staged)
 
 

@@ -20,7 +20,7 @@ from xrt.runtime.shardings import Shape
 from xrt.runtime.unstable import Device
 from xrt.stages.compare import Expected, Verdict, compare
 from xrt.stages.group import GroupSize
-from xrt.stages.kind import Planned
+from xrt.stages.kind import Planned, Sampling
 from xrt.stages.loop import Bench
 
 # Each dtype holds every whole number up to this one, of either sign.
@@ -129,30 +129,53 @@ class Role:
 
 
 class Verifier:
-    """Runs a pattern's programs on one host. Every host of the mesh calls `fill`, then `verify`."""
+    """Runs a pattern's programs on one host. Every host of the mesh makes the same calls."""
 
     def __init__(self, bench: Bench, pattern: Pattern) -> None:
         self._bench, self._client, self._pattern = bench, bench.client, pattern
         self._fill, self._check = bench.client.compile(pattern.fill), bench.client.compile(pattern.check)
         self._round = 0
 
-    def fill(self, roles: Mapping[Device, Role]) -> list[Data]:
-        self._round += 1
-        self._keys = {device: self._keys_for(roles[device]) for device in self._bench.devices}
+    def measure(
+        self,
+        sampling: Sampling,
+        check: str,
+        roles: Mapping[Device, Role],
+        timed: Callable[[list[Data]], Data],
+        about: Mapping[Device, str] | None = None,
+    ) -> None:
+        """Each round makes new inputs, gives them to `timed`, and verifies what that returns.
+
+        With `about`, only its devices are judged, and their text leads the detail of a failure.
+        """
+        judged = dict.fromkeys(self._bench.devices, "") if about is None else about
         (spec,) = self._fill.inputs
-        self._placed = self._client.transfer_shards_to_device(self._keys, spec.shape, spec.sharding)
-        inputs = self._client.execute_replicated(self._fill, [self._placed])
+        for _ in self._bench.rounds(sampling.runs, sampling.warmup):
+            self._round += 1
+            keys = {device: self._keys_for(roles[device]) for device in self._bench.devices}
+            placed = self._client.transfer_shards_to_device(keys, spec.shape, spec.sharding)
+            # No name holds the payload, so it is freed before the next round makes its own.
+            self._verify(check, keys, placed, timed(self._filled(placed)), judged)
+
+    def _filled(self, placed: Data) -> list[Data]:
+        inputs = self._client.execute_replicated(self._fill, [placed])
         self._client.wait(inputs)
         return inputs
 
-    def verify(self, check: str, output: Data, about: Mapping[Device, str]) -> None:
-        """Judges the devices in `about`, whose text leads the detail of a failure."""
-        (differing,) = self._client.execute_replicated(self._check, [self._placed, output])
+    def _verify(
+        self,
+        check: str,
+        keys: Mapping[Device, np.ndarray],
+        placed: Data,
+        output: Data,
+        about: Mapping[Device, str],
+    ) -> None:
+        (differing,) = self._client.execute_replicated(self._check, [placed, output])
         flags = self._client.get_shards(differing)
         for device, context in about.items():
             verdict = Verdict(True, 0.0)
             if self._client.transfer_from_device(flags[device]).any():
-                verdict = self._explain(device, self._client.get_shards(output)[device])
+                verdict = self._explain(keys[device], self._client.get_shards(output)[device])
                 verdict = replace(verdict, detail=f"{context}{verdict.detail}")
             self._bench.judge(check, device, verdict)
         self._client.wait(differing)  # Also on devices that are not judged, before the next round allocates.
@@ -161,10 +184,10 @@ class Verifier:
         (salt,) = np.random.SeedSequence([self._bench.seed, self._round, role.group]).generate_state(1)
         return np.array([salt, role.rank, role.source], np.uint32)
 
-    def _explain(self, device: Device, shard: Data) -> Verdict:
+    def _explain(self, own_keys: np.ndarray, shard: Data) -> Verdict:
         """This host's CPU works out the block afresh, to say what is wrong with it."""
         client = self._client
-        keys = client.transfer_to_device(self._keys[device], jax.local_devices(backend="cpu")[0])
+        keys = client.transfer_to_device(own_keys, jax.local_devices(backend="cpu")[0])
         program = Program.from_function(lambda keys: self._pattern.expected(Keys(*keys)), keys.spec)
         (expected,) = client.execute(client.compile(program), [keys])
         verdict = compare(client.transfer_from_device(shard), Expected(client.transfer_from_device(expected)))
@@ -175,3 +198,8 @@ class Verifier:
 def widening(dtype: str, size: GroupSize) -> int:
     """A CPU runs collectives of narrow floats on copies in float32."""
     return 1 if size.is_tpu else 4 // jnp.dtype(dtype).itemsize
+
+
+def staging(size_bytes: int, size: GroupSize) -> int:
+    """Between TPU slices, each device's data passes through its host, on the way out and on the way in."""
+    return 2 * size_bytes * size.devices_per_host if size.is_tpu and size.slices > 1 else 0
