@@ -4,11 +4,14 @@ import os
 import signal
 import textwrap
 
+import pytest
 import support
+from ray._private import ray_constants
 from support import XRT, column, last_line, wait_until
 
 import xrt
-from xrt.pod import actors
+from xrt.pod import actors, sim
+from xrt.pod.errors import PodError
 
 # One case that finishes, one that never does, and one that is never reached.
 ENDLESS = "stages={first: {kind: host_device, size: 4KiB}, endless: {kind: collective, size: 4KiB, runs: 10000000}, spmd: {check: psum}}"  # noqa: E501
@@ -132,4 +135,12 @@ def test_a_ray_that_cannot_start_says_why_and_leaves_no_process(tmp_path, monkey
     run = xrt.run("smoke", [f"out={tmp_path}/run"])
     assert verdicts(run) == [("no_pod", None)]
     assert "path length" in column(run.findings, "message")[0]
+    assert support.still_running(set(support.family(os.getpid())) - before) == []
+
+
+def test_a_job_server_that_ray_gave_up_on_is_ended_too(monkeypatch):
+    monkeypatch.setattr(ray_constants, "RAY_DASHBOARD_STARTUP_TIMEOUT_S", 0)
+    before = set(support.family(os.getpid()))
+    with pytest.raises(PodError, match="could not start"), sim.simulate(sim.choose_shape("v6e", "2x2", None)):
+        pass
     assert support.still_running(set(support.family(os.getpid())) - before) == []

@@ -86,8 +86,7 @@ class EmbeddedRay:
     def stop(self) -> None:
         """Ends the processes that this cluster started, and no others."""
         try:
-            for node in self._nodes:
-                self._note_processes(node, freeze=True)
+            self._started |= _processes_of(self._scratch, freeze=True)
         finally:
             _end(self._started)
         for node in self._nodes:
@@ -99,10 +98,10 @@ class EmbeddedRay:
     )
     def _start_node(self, *, head: bool, **options: Any) -> None:
         # Nodes that share a folder race to unpack a job's working directory. Its name is short, for sockets.
-        folder = str(self._scratch / str(next(self._numbers)))
+        folder = self._scratch / str(next(self._numbers))
         params = RayParams(
             node_ip_address=LOOPBACK,
-            temp_dir=folder,
+            temp_dir=str(folder),
             num_gpus=0,
             object_store_memory=_OBJECT_STORE_BYTES,
             include_log_monitor=False,  # type: ignore[arg-type]
@@ -112,34 +111,37 @@ class EmbeddedRay:
             max_worker_port=0,
             **options,
         )
-        # Made in two steps, so that a start that fails halfway still leaves its processes known to us.
+        # Made in two steps, so that the processes of a start that fails halfway can be reaped.
         node = _QuietNode.__new__(_QuietNode)
         try:
             # `spawn_reaper` ends the node even when this process is killed.
             Node.__init__(node, params, head=head, shutdown_at_exit=False, spawn_reaper=True)
         except Exception as error:  # Ray raises bare Exceptions here.
-            self._note_processes(node)
+            _end(_processes_of(folder, freeze=True))  # The next try needs their ports.
             if hasattr(node, "removal_lock"):
-                node.kill_all_processes(check_alive=False, wait=True)  # The next try needs its ports.
+                node.kill_all_processes(check_alive=False, wait=True)
             raise PodError(Finding("no_pod", f"Ray could not start on this machine: {error}")) from error
-        finally:
-            self._note_processes(node)
         self._nodes.append(node)
+        self._started |= _processes_of(folder)
         # A job looks for its cluster here. Failing that, it takes any Ray that runs on this machine.
-        write_ray_address(node.gcs_address, folder)
+        write_ray_address(node.gcs_address, str(folder))
 
-    def _note_processes(self, node: Node, freeze: bool = False) -> None:
-        """`freeze` keeps a raylet from starting a worker after its children have been counted."""
-        for group in getattr(node, "all_processes", {}).values():
-            for info in group:
-                # Once it has been reaped, its id may be another process's.
-                if info.process.poll() is None:
-                    with contextlib.suppress(psutil.NoSuchProcess):
-                        process = psutil.Process(info.process.pid)
-                        self._started.add(process)
-                        if freeze:
-                            process.suspend()
-                        self._started.update(process.children(recursive=True))
+
+def _processes_of(folder: Path, freeze: bool = False) -> set[psutil.Process]:
+    """This process's children that were given the folder, and their descendants.
+
+    Ray's own list lacks a server that it gave up waiting for. `freeze` keeps a raylet from starting a worker
+    after its children have been counted.
+    """
+    found = set()
+    for child in psutil.Process().children():
+        with contextlib.suppress(psutil.NoSuchProcess, psutil.AccessDenied):
+            if any(f"={folder}/" in f"{word}/" for word in child.cmdline()):
+                found.add(child)
+                if freeze:
+                    child.suspend()
+                found.update(child.children(recursive=True))
+    return found
 
 
 def _end(processes: Iterable[psutil.Process]) -> None:
