@@ -56,11 +56,12 @@ def family(pid):
 
 
 def still_running(processes):
+    """Their ids and command lines, which tell a failed test whose they are."""
     running = []
     for process in processes:
         with contextlib.suppress(psutil.NoSuchProcess):
             if process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
-                running.append(process)
+                running.append((process.pid, process.cmdline()))
     return running
 
 

@@ -16,7 +16,7 @@ from typing import Any
 
 import psutil
 import tenacity
-from ray._private import ray_constants
+from ray._private import ray_constants, services
 from ray._private.node import Node
 from ray._private.parameter import RayParams
 from ray._private.utils import write_ray_address
@@ -86,7 +86,7 @@ class EmbeddedRay:
     def stop(self) -> None:
         """Ends the processes that this cluster started, and no others."""
         try:
-            self._started |= _processes_of(self._scratch, freeze=True)
+            self._started = _frozen(self._started)
         finally:
             _end(self._started)
         for node in self._nodes:
@@ -113,35 +113,62 @@ class EmbeddedRay:
         )
         # Made in two steps, so that the processes of a start that fails halfway can be reaped.
         node = _QuietNode.__new__(_QuietNode)
+        started: set[psutil.Process] = set()
         try:
-            # `spawn_reaper` ends the node even when this process is killed.
-            Node.__init__(node, params, head=head, shutdown_at_exit=False, spawn_reaper=True)
+            with _noting_starts(started):
+                # `spawn_reaper` ends the node even when this process is killed.
+                Node.__init__(node, params, head=head, shutdown_at_exit=False, spawn_reaper=True)
         except Exception as error:  # Ray raises bare Exceptions here.
-            _end(_processes_of(folder, freeze=True))  # The next try needs their ports.
+            _end(_frozen(started))  # The next try needs their ports.
             if hasattr(node, "removal_lock"):
                 node.kill_all_processes(check_alive=False, wait=True)
             raise PodError(Finding("no_pod", f"Ray could not start on this machine: {error}")) from error
+        finally:
+            self._started |= started | _children(started)
         self._nodes.append(node)
-        self._started |= _processes_of(folder)
         # A job looks for its cluster here. Failing that, it takes any Ray that runs on this machine.
         write_ray_address(node.gcs_address, str(folder))
 
 
-def _processes_of(folder: Path, freeze: bool = False) -> set[psutil.Process]:
-    """This process's children that were given the folder, and their descendants.
+@contextlib.contextmanager
+def _noting_starts(started: set[psutil.Process]) -> Iterator[None]:
+    """Notes each process as Ray starts it.
 
-    Ray's own list lacks a server that it gave up waiting for. `freeze` keeps a raylet from starting a worker
-    after its children have been counted.
+    Ray's own list lacks a server that it gave up waiting for. Nor can one be found by its command line, which
+    Linux shows some milliseconds late.
     """
+    start = services.start_ray_process
+
+    def noted(*arguments: Any, **options: Any) -> Any:
+        info = start(*arguments, **options)
+        started.add(psutil.Process(info.process.pid))
+        return info
+
+    services.start_ray_process = noted
+    try:
+        yield
+    finally:
+        services.start_ray_process = start
+
+
+def _children(processes: Iterable[psutil.Process]) -> set[psutil.Process]:
     found = set()
-    for child in psutil.Process().children():
-        with contextlib.suppress(psutil.NoSuchProcess, psutil.AccessDenied):
-            if any(f"={folder}/" in f"{word}/" for word in child.cmdline()):
-                found.add(child)
-                if freeze:
-                    child.suspend()
-                found.update(child.children(recursive=True))
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            found.update(process.children(recursive=True))
     return found
+
+
+def _frozen(processes: set[psutil.Process]) -> set[psutil.Process]:
+    """These and their descendants, each stopped so that it starts no child after the count."""
+    frozen: set[psutil.Process] = set()
+    while processes:
+        for process in processes:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.suspend()
+        frozen |= processes
+        processes = _children(processes) - frozen
+    return frozen
 
 
 def _end(processes: Iterable[psutil.Process]) -> None:
