@@ -10,7 +10,6 @@ import numpy as np
 
 import xrt
 from xrt.config.load import load_config
-from xrt.orchestrator.inputs import cut
 from xrt.orchestrator.plan import resolve_stage
 from xrt.runtime.pjrt import PjrtClient
 from xrt.stages.case import KINDS
@@ -34,13 +33,8 @@ def typed(stage, **params):
 
 
 def measure(stage, client=None, on=None, trace=False, **params):
-    on = on or group()
-    kind, given = KINDS[stage], typed(stage, **params)
-    arrays = kind.inputs(given, on.size, 0) if kind.inputs else {}
-    inputs = {name: cut(array, set(on.index_map(array.layout).values())) for name, array in arrays.items()}
-    return Bench(client or xrt.get_client("pjrt"), on, 0, inputs, trace).measure(
-        functools.partial(kind.run, given)
-    )
+    run = functools.partial(KINDS[stage].run, typed(stage, **params))
+    return Bench(client or xrt.get_client("pjrt"), on or group(), 0, {}, trace).measure(run)
 
 
 def failed_devices(measured, check=None):

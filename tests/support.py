@@ -15,6 +15,7 @@ from xrt.orchestrator.runner import gang_for
 from xrt.orchestrator.workflow import Workflow
 from xrt.pod import target
 from xrt.results.store import RunStore
+from xrt.stages.sharded.rehearsal import rehearsals
 
 ROOT = Path(__file__).parents[1]
 XRT = [sys.executable, "-m", "xrt"]
@@ -126,7 +127,11 @@ class Quiet:
 def live_gang(folder, *overrides, config="smoke"):
     """A real gang, and a function that gives a Workflow on it with a store of its own."""
     config = load_config(config, overrides)
-    with gang_for(config, target.resolve(config.pod), [], new_store(folder), Quiet()) as gang:
+    with (
+        rehearsals(PATIENCE),
+        gang_for(config, target.resolve(config.pod), [], new_store(folder), Quiet()) as gang,
+    ):
+        on_hosts(gang, lambda folder=str(ROOT / "tests"): sys.path.append(folder))
         yield gang, lambda out: Workflow(config, gang, new_store(out), Quiet())
 
 

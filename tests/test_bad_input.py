@@ -93,6 +93,8 @@ def refusal(*arguments):
         ("stages.host_device.strategy=chunked stages.host_device.chunk_size=4", "more than 65,536 chunks"),
         ("stages.link.pairs=0-2", "pairs names host 2, but the case has 2 hosts, numbered 0 to 1"),
         ("stages.link.pairs=1-1", "a pair needs two different ends"),
+        ("stages.fuzz.budget=1800", "stages.fuzz.budget: 1800 s would outlast timeouts.case"),
+        ("stages.spmd.check=colective", "Did you mean 'collective'?"),
         ("stages.matmul.k=2000000", "can be checked exactly only up to 1048576"),
         ("pipeline=scaling scaling.hosts=[1,3]", "this pod cannot give 3 hosts. It can give: 1, 2."),
         ("scaling.hosts=[]", "an empty list leaves nothing to run"),

@@ -1,14 +1,11 @@
-import sys
-
 import contract
 import pytest
-from support import ROOT, live_gang, on_hosts
+from support import live_gang, on_hosts
 
 
 @pytest.fixture(scope="module")
 def gang(tmp_path_factory):
     with live_gang(tmp_path_factory.mktemp("gang") / "run", "pod.process_ids=[1,0]") as (gang, _):
-        on_hosts(gang, lambda folder=str(ROOT / "tests"): sys.path.append(folder))
         yield gang
 
 

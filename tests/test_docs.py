@@ -11,6 +11,7 @@ from xrt.cli.main import app
 from xrt.config.load import load_config
 from xrt.orchestrator.plan import resolve_stages
 from xrt.results.tables import SCHEMAS
+from xrt.stages.checks import CHECKS
 
 PAGES = [ROOT / "README.md", ROOT / "cluster" / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -19,7 +20,7 @@ def test_the_example_config_shows_the_defaults(tmp_path):
     (tmp_path / "example.yaml").write_text(documented("configuration.md", "yaml"))
     config = load_config(tmp_path / "example.yaml")
     assert {**asdict(config), "stages": None} == {**asdict(load_config("smoke")), "stages": None}
-    assert [len(stage.settings) for stage in resolve_stages(config)] == [2, 12, 6]
+    assert [len(stage.settings) for stage in resolve_stages(config)] == [2, 12, len(CHECKS)]
 
 
 @pytest.mark.parametrize("line", documented("configuration.md", "sh").splitlines())
@@ -59,9 +60,15 @@ def test_the_counters_are_documented_as_they_are():
     assert set(listed) == set(xrt.get_client().metrics.snapshot())
 
 
-@pytest.mark.parametrize("line", examples("scaling.md", "sh")[0].splitlines())
-def test_the_scaling_examples_plan(line):
-    assert CliRunner().invoke(app, ["plan", *shlex.split(line)[2:]]).exit_code == 0
+@pytest.mark.parametrize(
+    "line",
+    "".join(documented(page, "sh") for page in ("scaling.md", "validation.md", "functions.md")).splitlines(),
+)
+def test_the_example_runs_plan(line, tmp_path, monkeypatch):
+    (tmp_path / "mine.py").write_text(documented("functions.md", "python"))
+    monkeypatch.chdir(tmp_path)
+    planned = CliRunner().invoke(app, ["plan", *shlex.split(line, comments=True)[2:]])
+    assert planned.exit_code == 0, planned.stderr
 
 
 def test_the_sizes_for_a_pod_plan():

@@ -103,7 +103,7 @@ def test_a_parameter_that_does_not_apply_makes_no_second_case():
         (["pod.hosts=6"], [6, 4, 2, 1]),
         (["pod.hosts=6", "scaling.hosts=[2,3]"], [3, 2]),
         (["pod.accelerator=v5p", "pod.topology=4x4x12"], [48, 16, 8, 4, 2, 1]),
-        (["pod.accelerator=v6e", "pod.topology=4x4", "pod.slices=3"], [12, 8, 4]),
+        (["pod.accelerator=v6e", "pod.topology=4x4", "pod.slices=3"], [12, 4]),
     ],
 )
 def test_scaling_goes_from_the_whole_pod_down(pod, counts):

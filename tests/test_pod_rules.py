@@ -148,10 +148,10 @@ def test_subsets_are_cuboids_whatever_the_worker_ids():
         choose_hosts(places, 3)
 
 
-def test_several_tpu_slices_are_used_only_whole():
+def test_several_tpu_slices_give_the_first_or_all():
     places = [Place(index, (0, 0, z)) for index in range(3) for z in range(2)]
-    assert choose_hosts(places, 4) == [0, 1, 2, 3]
-    with pytest.raises(InputError, match=r"It can give: 2, 4, 6\."):
+    assert choose_hosts(places, 2) == [0, 1]
+    with pytest.raises(InputError, match=r"It can give: 2, 6\."):
         choose_hosts(places, 1)
 
 

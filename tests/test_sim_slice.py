@@ -41,11 +41,11 @@ def sim(tmp_path_factory):
         assert bystander.poll() is None
 
 
-def submit(sim, *arguments):
+def submit(sim, *arguments, cwd=ROOT):
     # A stuck case then ends with its finding in the job's log, before the test gives up with nothing.
     arguments += (f"timeouts.case={support.PATIENCE // 2}",)
     command = [RAY, "job", "submit", "--working-dir", ".", "--", "python", "-m", "xrt", *arguments]
-    job = support.finish(command, cwd=ROOT, env={**os.environ, **sim.variables})
+    job = support.finish(command, cwd=cwd, env={**os.environ, **sim.variables})
     assert job.returncode == 0, job.stdout + job.stderr
     (outcome,) = (line for line in job.stdout.splitlines() if line.startswith('{"status"'))
     return xrt.load_run(support.last_line(outcome)["out"]), job.stdout
@@ -83,6 +83,16 @@ def test_scaling_over_every_kind_of_path_through_ray_job_submit(sim, tmp_path):
     assert column(run.cases, "hosts") == [4] * 3 + [2] * 3 + [1] * 3
     assert column(run.cases, "status") == ["passed"] * 8 + ["skipped"]
     assert "efficiency" in log
+
+
+def test_the_manuals_function_is_validated_from_a_jobs_working_directory(sim, tmp_path):
+    (tmp_path / "mine.py").write_text(support.documented("functions.md", "python"))
+    stages = {"spmd": {"check": ["hosts", "mine:build"]}, "function": {"target": "mine:build", "runs": 2}}
+    arguments = "pod.platform=cpu", f"out={tmp_path}/run", f"stages={json.dumps(stages)}"
+    run, _ = submit(sim, "run", "validate", *arguments, cwd=tmp_path)
+    assert (run.status, set(column(run.cases, "status"))) == ("passed", {"passed"})
+    own = [row for row in run.checks.to_pylist() if row["check"] == "mine:build"]
+    assert len({(row["stage"], row["client"], row["device"]) for row in own}) == 2 * 2 * run.devices.num_rows
 
 
 def test_a_jobs_relative_output_goes_to_a_lasting_place(sim):

@@ -1,29 +1,14 @@
+import dataclasses
 import threading
 
 import numpy as np
 import pytest
-from benches import Corrupting, counters, failed_devices, group, measure
+from benches import counters, failed_devices, group, measure
 
 import xrt
 from xrt.runtime.pjrt import PjrtClient
-from xrt.stages.checks import CHECKS
 from xrt.stages.compare import Expected, Verdict, compare
 from xrt.stages.loop import Bench, Operation, Task
-
-
-@pytest.mark.parametrize("check", CHECKS)
-def test_each_check_passes_and_can_fail(check):
-    for order in [(0,), (3, 1, 0), (2, 0, 3, 1)]:
-        assert [row["passed"] for row in measure("spmd", on=group(order), check=check).checks] == [
-            True
-        ] * len(order)
-    assert failed_devices(measure("spmd", Corrupting(), check=check)) == [1]
-
-
-def test_a_failure_gives_the_global_index():
-    (row,) = (row for row in measure("spmd", Corrupting(), check="axis_index").checks if not row["passed"])
-    assert row["detail"].startswith("1 of 16 elements differ; at [3, 7] expected")
-    assert row["max_error"] >= 85
 
 
 def test_differences_past_the_first_chunk_and_nan():
@@ -48,7 +33,12 @@ def test_barriers_fence_the_case_the_compile_and_each_sample():
             steps.append("launch")
             return super().execute_replicated(executable, arguments)
 
-    measure("collective", Noting(), group((0, 1), lambda: steps.append("|")), size=64, runs=2, warmup=0)
+    def confer(word, judge):
+        steps.append("|")
+        return judge([word])
+
+    on = dataclasses.replace(group((0, 1), lambda: steps.append("|")), confer=confer)
+    measure("collective", Noting(), on, size=64, runs=2, warmup=0)
     # A round fills the input, is timed, and checks the output.
     assert " ".join(steps) == "| compile compile compile |" + " launch | launch | launch" * 2
 

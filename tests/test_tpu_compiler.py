@@ -20,6 +20,7 @@ from xrt.config.shipped import named_flag_sets
 from xrt.orchestrator.preview import describe_plan, would_fail
 from xrt.pod.subsets import PodShape
 from xrt.stages import pairs
+from xrt.stages.checks import CHECKS
 from xrt.stages.collective_ops import OPS
 from xrt.stages.wiring import Site, Wiring
 
@@ -80,6 +81,24 @@ def test_each_op_compiles_and_survives(pod):
         )
     if pod in ("v4 2x2x4 1", "v5e 4x4 1", "v6e 4x4 1"):
         assert cases["reduce_scatter"]["compiled"]["detail"] == "reduce-scatter ran as all-reduce"
+
+
+def test_every_check_and_random_programs_compile():
+    example = {"kind": "function", "target": "xrt.examples.mlp:build"}
+    cases = compiled("v5e 4x4 1", {"spmd": {}, "fuzz": {"count": 3}, "example": example})["cases"]
+    assert [case["params"]["check"] for case in cases if case["skip"]] == ["mesh_with_gaps"]
+    statuses = [case["compiled"]["status"] for case in cases if not case["skip"]]
+    assert statuses == ["compiled"] * (len(CHECKS) + 1)
+
+
+def test_every_host_count_of_several_slices_compiles():
+    stages = {"spmd": {"check": ["psum", "all_gather", "subset_of_hosts"]}}
+    cases = compiled("v4 2x2x2 4", stages, "pipeline=scaling")["cases"]
+    assert [(case["hosts"], case["skip"] is None and case["compiled"]["status"]) for case in cases] == [
+        *[(8, "compiled")] * 3,
+        *[(2, "compiled")] * 2,
+        (2, False),
+    ]
 
 
 def test_a_size_that_does_not_divide_is_still_gathered():

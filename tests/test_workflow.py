@@ -5,13 +5,14 @@ import os
 
 import numpy as np
 import pytest
+import ray
+from jax.sharding import PartitionSpec as P
 from support import SMOKE_CASES, column, live_gang, on_host
 
 import xrt
 from xrt.orchestrator.inputs import shard_inputs
-from xrt.orchestrator.plan import resolve_stage
 from xrt.pod.environment import environment
-from xrt.stages import spmd
+from xrt.stages.arrays import Block, GlobalArray, Layout
 
 PROCESS_IDS = [2, 0, 1]
 
@@ -51,13 +52,15 @@ def test_smoke_passes_with_permuted_process_ids(flow, tmp_path):
         assert pairs == {(device // 2, device) for device in range(6)}
 
 
-def test_each_host_gets_only_the_parts_that_its_devices_hold(pod, flow):
-    (case,) = resolve_stage(flow.config, "spmd", {"check": "ppermute"}).cases(3)
-    whole = spmd.inputs(case.typed_params(), 6, case.seed)["input 0"].values
+def test_each_host_gets_only_the_parts_that_its_devices_hold(pod):
+    whole = np.arange(96, dtype=np.float32).reshape(12, 8)
+    # These blocks end inside shards.
+    blocks = [Block((0, 0), whole[:5]), Block((5, 0), whole[5:, :3]), Block((5, 3), whole[5:, 3:])]
+    array = GlobalArray(Layout(whole.shape, whole.dtype, "-1", P("x")), lambda: blocks)
     # In this order, a cut by host number or by process index would be wrong.
-    sent = shard_inputs(pod[0], case, [1, 2, 0])
+    shard_inputs(pod[0], {"rows": array}, [1, 2, 0])
     for position, host in enumerate([1, 2, 0]):
-        parts = sent[host]["input 0"].parts
+        parts = ray.get(pod[0]._actors.handles[host].__ray_call__.remote(lambda at: at._inputs["rows"].parts))
         assert sorted(parts) == [((row, row + 2), (0, 8)) for row in (4 * position, 4 * position + 2)]
         np.testing.assert_array_equal(np.vstack([parts[i] for i in sorted(parts)]), whole[4 * position :][:4])
 
@@ -115,7 +118,7 @@ def test_a_wrong_result_names_its_host_and_the_rest_go_on(pod, flow, tmp_path):
     assert run.findings.select(["kind", "host", "device"]).to_pylist() == [
         {"kind": "wrong_result", "host": 2, "device": device} for device in (4, 5)
     ]
-    assert column(run.cases, "reason")[0].startswith("psum is wrong on host 2, device 4: 16 of 16 elements")
+    assert column(run.cases, "reason")[0].startswith("psum is wrong on host 2, device 4: input 0 was wrong")
 
 
 def test_a_pipeline_that_runs_nothing_does_not_pass(flow, tmp_path):

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from xrt.runtime.hlo_sharding import from_hlo_sharding, from_op_sharding, to_hlo_sharding, to_op_sharding
     from xrt.runtime.program import Program
     from xrt.runtime.startup import get_client
+    from xrt.stages.sharded.definition import Sharded
 
 __version__ = VERSION
 __all__ = [
@@ -33,6 +34,7 @@ __all__ = [
     "Program",
     "ProgramError",
     "Run",
+    "Sharded",
     "StageResult",
     "Workflow",
     "from_hlo_sharding",
@@ -58,6 +60,7 @@ _HOMES = {
     "Program": "xrt.runtime.program",
     "ProgramError": "xrt.runtime.errors",
     "Run": "xrt.results.run",
+    "Sharded": "xrt.stages.sharded.definition",
     "StageResult": "xrt.orchestrator.workflow",
     "Workflow": "xrt.orchestrator.workflow",
     "from_hlo_sharding": "xrt.runtime.hlo_sharding",

@@ -35,7 +35,7 @@ class TpuCeilings:
         peaks, sharing = self.generation.peaks, self.generation.devices_per_chip
         op, size, members = sample["op"], sample["bytes"], sample["group_size"]
         if sample["work_unit"] == "FLOP":
-            return float(sample["work"] / (peaks.bf16_tflops * 1e12 / sharing))
+            return float(sample["work"] / members / (peaks.bf16_tflops * 1e12 / sharing))
         if sample["fabric"] == fabrics.DCN:
             return self._between_slices(sample)
         rates = {

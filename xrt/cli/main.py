@@ -18,6 +18,7 @@ app.add_typer(cluster.app, name="cluster")
 
 ConfigName = Annotated[str, typer.Argument(metavar="CONFIG", help="A name from `xrt list`, or a YAML file.")]
 Overrides = Annotated[list[str] | None, typer.Argument(metavar="KEY=VALUE", help="Such as pod.hosts=4.")]
+RunPath = Annotated[str, typer.Argument(metavar="RUN", help="A run's folder or URI.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
@@ -86,10 +87,7 @@ def plan(
 
 
 @app.command()
-def show(
-    path: Annotated[str, typer.Argument(metavar="RUN", help="A run's folder or URI.")],
-    as_json: AsJson = False,
-) -> None:
+def show(path: RunPath, as_json: AsJson = False) -> None:
     """Summarise a stored run, finished or not."""
     from xrt.report.summary import print_summary, summarize
     from xrt.results.run import load_run
@@ -99,6 +97,19 @@ def show(
             print(json.dumps(summarize(load_run(path))))
         else:
             print_summary(load_run(path), text.console())
+
+
+@app.command()
+def export(
+    path: RunPath,
+    form: Annotated[str, typer.Option("--format", metavar="FORMAT", help="junit")],
+    to: Annotated[str, typer.Option(metavar="PATH", help="A file or URI.")],
+) -> None:
+    """Write a stored run in another tool's format."""
+    from xrt.report.exports import export_run
+
+    with exits.plain_errors():
+        print(f"Wrote {export_run(path, form, to)}")
 
 
 @app.command("list")

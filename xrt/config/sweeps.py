@@ -12,13 +12,14 @@ _RANGE_KEYS = ("start", "end", "multiplier", "step")
 
 
 def expand(key: str, parser: Callable[[object], Any], given: object) -> list[Any]:
-    """The parsed values in order, each once."""
+    """The parsed values in order, each once. A parser returns a list for a word that stands for several."""
     if isinstance(given, Mapping):
         return _expand_range(key, parser, given)
     items = given if isinstance(given, list | tuple | range) else [given]
     if not items:
         raise InputError(f"{key}: an empty list leaves nothing to run")
-    return list(dict.fromkeys(values.parse(key, parser, item) for item in items))
+    parsed = [values.parse(key, parser, item) for item in items]
+    return list(dict.fromkeys(one for item in parsed for one in (item if isinstance(item, list) else [item])))
 
 
 def _expand_range(key: str, parser: Callable[[object], Any], given: Mapping[str, object]) -> list[int]:

@@ -21,5 +21,5 @@ def describe_catalogue() -> dict[str, Any]:
             }
             for kind in KINDS.values()
         },
-        "checks": {name: check.about for name, check in CHECKS.items()},
+        "checks": {name: {"tags": check.tags, "about": check.about} for name, check in CHECKS.items()},
     }

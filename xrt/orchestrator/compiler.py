@@ -18,6 +18,7 @@ from xrt.runtime.program import Program
 from xrt.stages.audit import audit, count_collectives
 from xrt.stages.case import KINDS, Case
 from xrt.stages.group import Group
+from xrt.stages.sharded.target import TargetError
 from xrt.stages.wiring import Site, Wiring
 
 _DETAIL_CHARACTERS = 300
@@ -57,7 +58,10 @@ class AbsentPod:
 
 
 def compile_case(case: Case, pod: AbsentPod) -> Compiled:
-    planned = list(KINDS[case.kind].programs(case.typed_params(), pod.group(case.hosts), case.seed))
+    try:
+        planned = list(KINDS[case.kind].programs(case.typed_params(), pod.group(case.hosts), case.seed))
+    except TargetError as error:  # It traces for a CPU, or the plan would have been refused.
+        return Compiled("refused", detail=str(error))
     peaks: list[int] = []
     ran: list[str] = []
     rewrites = []
@@ -93,9 +97,8 @@ def _compiled(program: Program) -> tuple[int, str]:
     return held + sizes.temp_size_in_bytes, str(compiled.as_text())
 
 
-def serve(descriptor: int) -> None:
+def serve(pipe: Connection) -> None:
     """Is told the slice, then one case at a time, until it is ended."""
-    pipe = Connection(descriptor)
     pod = AbsentPod(*pipe.recv())
     pipe.send("ready")
     while True:

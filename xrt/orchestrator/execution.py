@@ -9,9 +9,10 @@ import pyarrow.compute as pc
 
 from xrt.orchestrator.fit import why_too_large
 from xrt.orchestrator.inputs import shard_inputs
-from xrt.orchestrator.plan import why_idle
+from xrt.orchestrator.plan import supply_for, why_idle
 from xrt.orchestrator.progress import Progress
 from xrt.orchestrator.rating import Rater
+from xrt.orchestrator.verdicts import failed_checks, why_stopped
 from xrt.pod.errors import PodError
 from xrt.pod.gang import Gang, Gathered
 from xrt.results.store import RunStore
@@ -48,31 +49,22 @@ class Executor:
         if why := why_idle(case, size) or why_too_large(need, size, rooms, hosts):
             commit("skipped", why, [], Gathered({}))
             return
+        supply = supply_for(case, size)
         try:
-            got = gang.run_case(case, shard_inputs(gang, case, hosts))
+            shard_inputs(gang, supply.arrays, hosts)
+            got = gang.run_case(case, hosts, supply.brief)
             got.tables["timings"], too_fast = self._rater.rate(got.tables["timings"], size)
         except PodError as error:
             commit("error", _reason(error.findings), error.findings, Gathered({}))
             raise CaseError(*error.findings) from None
-        findings = _failed_checks(got.tables["checks"]) + too_fast
-        commit("failed" if findings else "passed", _reason(findings), findings, got)
+        checks = got.tables["checks"]
+        findings = why_stopped(case.stage, got.stops, supply.fingerprint) + failed_checks(checks) + too_fast
+        commit("failed" if findings else "passed", _reason(findings) or _skipped_check(checks), findings, got)
 
 
 def _reason(findings: Sequence[Finding]) -> str | None:
     return findings[0].message.partition("\n")[0] if findings else None
 
 
-def _failed_checks(checks: pa.Table) -> list[Finding]:
-    failed = checks.filter(pc.invert(checks["passed"])).to_pylist()
-    # Every host compiles the same program, so a failed audit is no host's fault.
-    audits = dict.fromkeys(row["detail"] for row in failed if row["check"] == "audit")
-    return [Finding("optimized_away", detail) for detail in audits] + [
-        Finding(
-            "wrong_result",
-            f"{row['check']} is wrong on host {row['host']}, device {row['device']}: {row['detail']}",
-            row["host"],
-            row["device"],
-        )
-        for row in failed
-        if row["check"] != "audit"
-    ]
+def _skipped_check(checks: pa.Table) -> str | None:
+    return next(iter(checks.filter(pc.is_null(checks["passed"]))["detail"].to_pylist()), None)

@@ -2,9 +2,9 @@
 
 import itertools
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
 
 from xrt.config import sweeps, values
 from xrt.config.hardware import SliceShape
@@ -13,9 +13,12 @@ from xrt.config.shipped import named_pipelines
 from xrt.errors import InputError
 from xrt.orchestrator.pipelines import find_pipeline
 from xrt.pod.subsets import PodShape
+from xrt.stages.arrays import Supply
 from xrt.stages.case import KINDS, Case
 from xrt.stages.group import GroupSize
 from xrt.wording import unknown
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -73,6 +76,8 @@ def resolve_stage(config: Config, name: str, overrides: Mapping[str, Any] | None
     for *chosen, client in itertools.product(*axes.values()):
         params = kind.params(**dict(zip(axes, chosen, strict=False)))
         settled = values.parse(key, kind.settle, params) if kind.settle else params
+        if (budget := getattr(settled, "budget", None)) and budget >= config.timeouts.case:
+            raise InputError(f"{key}.budget: {budget} s would outlast timeouts.case; raise that too")
         settings[settled, client] = {name: getattr(settled, name) for name in own} | {"client": client}
     return Stage(name, kind.name, list(settings.values()), config.seed)
 
@@ -114,26 +119,34 @@ def configured_cases(config: Config, stages: Sequence[Stage], pod: PodShape) -> 
         mode = config.scaling.mode if sweeps_hosts else None
         on_these = [case for stage in stages for case in stage.cases(count, scaling=mode)]
         try:
-            check_suited(on_these, pod)
+            cases += suited(on_these, pod)
         except InputError as error:
             hint = f" Or leave {count} out of scaling.hosts." if count < pod.hosts else ""
             raise InputError(f"{error}{hint}") from None
-        cases += on_these
     return cases
 
 
-def check_suited(cases: Sequence[Case], pod: PodShape) -> None:
+def suited(cases: Sequence[Case], pod: PodShape) -> list[Case]:
+    """Refuses a case that does not suit the pod, and ties the other ids to the user's code and files."""
     sizes = {count: pod.size(count) for count in {case.hosts for case in cases}}
     for case in cases:
         why_idle(case, sizes[case.hosts])
+    return [replace(case, sources=_ask(KINDS[case.kind].sources, case, sizes[case.hosts])) for case in cases]
 
 
 def why_idle(case: Case, size: GroupSize) -> str | None:
     """Why the case has nothing to measure on such a group."""
-    why_skip = KINDS[case.kind].why_skip
-    if why_skip is None:
+    return _ask(KINDS[case.kind].why_skip, case, size)
+
+
+def supply_for(case: Case, size: GroupSize) -> Supply:
+    return _ask(KINDS[case.kind].supply, case, size, case.seed) or Supply()
+
+
+def _ask(hook: Callable[..., T] | None, case: Case, *arguments: object) -> T | None:
+    if hook is None:
         return None
-    return values.parse(f"stages.{case.stage}", lambda params: why_skip(params, size), case.typed_params())
+    return values.parse(f"stages.{case.stage}", lambda params: hook(params, *arguments), case.typed_params())
 
 
 def known_shape(pod: PodConfig, shape: SliceShape | None, hosts: int | None) -> PodShape | None:

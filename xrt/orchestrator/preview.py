@@ -12,10 +12,16 @@ from xrt.orchestrator.offline import compile_cases
 from xrt.orchestrator.plan import configured_cases, known_shape, resolve_stages, why_idle
 from xrt.pod.subsets import PodShape
 from xrt.stages.case import KINDS, Case
+from xrt.stages.sharded.rehearsal import rehearsals
 
 
 def describe_plan(config: Config, compiling: Callable[[str], None] | None = None) -> dict[str, Any]:
     """With `compiling`, which is told of the progress, every case also goes through the TPU compiler."""
+    with rehearsals(config.timeouts.case):
+        return _describe(config, compiling)
+
+
+def _describe(config: Config, compiling: Callable[[str], None] | None) -> dict[str, Any]:
     stages, shape = resolve_stages(config), config.pod.slice_shape()
     load_flag_sets(config.pod.flags)
     if compiling and shape is None:

@@ -26,11 +26,17 @@ from xrt.pod.target import Target, resolve
 from xrt.results.run import Run, load_run
 from xrt.results.store import RunStore
 from xrt.results.tables import Finding
+from xrt.stages.sharded.rehearsal import rehearsals
 from xrt.wording import plural
 
 
 def run_config(config: Config, progress: Progress) -> Run:
     """Raises InputError for bad input. Any other failure ends in an `incomplete` run that says why."""
+    with rehearsals(config.timeouts.case):
+        return _run(config, progress)
+
+
+def _run(config: Config, progress: Progress) -> Run:
     stages = resolve_stages(config)
     path = find_pipeline(config.pipeline)
     load_flag_sets(config.pod.flags)

@@ -10,7 +10,7 @@ import pyarrow as pa
 from xrt.config import values
 from xrt.config.schema import Config, scaling_mode
 from xrt.orchestrator.execution import Executor
-from xrt.orchestrator.plan import check_suited, resolve_stage, scaling_hosts
+from xrt.orchestrator.plan import resolve_stage, scaling_hosts, suited
 from xrt.orchestrator.progress import Progress
 from xrt.pod.gang import Gang
 from xrt.results.store import CaseKey, RunStore
@@ -75,8 +75,7 @@ class Workflow:
         count = self.hosts if hosts is None else values.parse("hosts", values.integer(1), hosts)
         repeat = values.parse("repeat", values.integer(0), repeat)
         mode = values.parse("scaling", values.optional(scaling_mode), scaling)
-        cases = resolve_stage(self.config, stage, params).cases(count, repeat, mode)
-        check_suited(cases, self._gang.shape)
+        cases = suited(resolve_stage(self.config, stage, params).cases(count, repeat, mode), self._gang.shape)
         try:
             rows = [case.row() for case in cases]
             self._store.plan(rows)

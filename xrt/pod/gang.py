@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import Any
 
 import pyarrow as pa
+import ray
 from ray.util.tpu import get_tpu_coordinator_env_vars
 
 from xrt.config.flags import load_flag_sets
@@ -24,7 +25,8 @@ from xrt.pod.subsets import PodShape
 from xrt.results.tables import Finding, from_ipc
 from xrt.runtime.shardings import Index
 from xrt.runtime.startup import Backend, Membership
-from xrt.stages.arrays import Layout, LocalParts
+from xrt.stages.agreement import CaseStopError
+from xrt.stages.arrays import Block, Layout
 from xrt.stages.case import Case
 from xrt.stages.wiring import Site, Wiring
 
@@ -38,6 +40,7 @@ class Gathered:
     tables: dict[str, pa.Table]
     ran: str | None = None
     traces: Mapping[int, bytes] = field(default_factory=dict)
+    stops: Mapping[int, CaseStopError] = field(default_factory=dict)
 
 
 class Gang:
@@ -133,16 +136,20 @@ class Gang:
         answers = self._actors.call("memcpy_seconds", arguments, "while timing memcpy", self._case_deadline())
         return float(answers[0])
 
-    def index_maps(
-        self, hosts: Sequence[int], layouts: Mapping[str, Layout]
-    ) -> dict[int, dict[str, set[Index]]]:
+    def expect(self, hosts: Sequence[int], layouts: Mapping[str, Layout]) -> dict[int, dict[str, set[Index]]]:
+        """Tells the hosts of the next case's arrays. Each answers with the parts that it wants."""
         arguments = dict.fromkeys(hosts, (hosts, layouts))
-        return self._actors.call("index_map", arguments, "while laying out inputs", self._case_deadline())
+        return self._actors.call("expect", arguments, "while laying out inputs", self._case_deadline())
 
-    def run_case(self, case: Case, inputs: Mapping[int, Mapping[str, LocalParts]]) -> Gathered:
-        """Runs on the hosts that `inputs` names, and gathers their tables."""
-        hosts = list(inputs)
-        arguments = {host: (case, hosts, inputs[host]) for host in hosts}
+    def deliver(self, name: str, pieces: Mapping[Index, Block], wanted: Mapping[int, set[Index]]) -> None:
+        stored = {part: ray.put(piece) for part, piece in pieces.items()}  # Once, however many want it.
+        shares = {host: {part: stored[part] for part in wanted[host] & stored.keys()} for host in wanted}
+        arguments = {host: (name, share) for host, share in shares.items() if share}
+        self._actors.call("receive", arguments, f"while receiving {name}", self._case_deadline())
+
+    def run_case(self, case: Case, hosts: Sequence[int], brief: object) -> Gathered:
+        """Runs on those hosts, and gathers their tables."""
+        arguments = dict.fromkeys(hosts, (case, hosts, brief))
         answers = self._actors.call(
             "run_case", arguments, f"during stage {case.stage}", self._case_deadline()
         )
@@ -152,7 +159,8 @@ class Gang:
         }
         ran = dict.fromkeys(what for answer in answers.values() for what in answer.ran)
         traces = {host: answer.trace for host, answer in answers.items() if answer.trace}
-        return Gathered(tables, "; ".join(ran) or None, traces)
+        stops = {host: answer.stop for host, answer in answers.items() if answer.stop}
+        return Gathered(tables, "; ".join(ran) or None, traces, stops)
 
     def leave(self) -> None:
         self._actors.call_all(

@@ -18,12 +18,15 @@ from xrt.pod import machine, rollcall
 from xrt.pod.blame import Failure
 from xrt.results.tables import make_table, to_ipc
 from xrt.runtime import startup
+from xrt.runtime.meeting import meeting_of
 from xrt.runtime.memory import memory_limit
 from xrt.runtime.shardings import Index
+from xrt.stages.agreement import CaseStopError
 from xrt.stages.arrays import Layout, LocalParts
 from xrt.stages.case import KINDS, Case
 from xrt.stages.group import Group
 from xrt.stages.loop import Bench
+from xrt.stages.meshes import parts_held
 from xrt.stages.wiring import Wiring
 
 # Methods in this group answer while the host is busy with a case.
@@ -49,11 +52,13 @@ class Report:
     tables: Mapping[str, bytes]
     ran: Sequence[str]
     trace: bytes | None
+    stop: CaseStopError | None
 
 
 class Host:
     def __init__(self, host: int, slices: int) -> None:
         self._host = host
+        self._inputs: dict[str, LocalParts] = {}  # Of the next case.
         if slices == 1:
             # On a node that was made for several slices, these would have libtpu wait for the others.
             for name in [name for name in os.environ if name.startswith("MEGASCALE_")]:
@@ -103,14 +108,19 @@ class Host:
     def memcpy_seconds(self, size_bytes: int) -> float:
         return machine.memcpy_seconds(size_bytes)
 
-    def index_map(self, hosts: Sequence[int], layouts: Mapping[str, Layout]) -> dict[str, set[Index]]:
-        """The parts of each array that this host's devices hold."""
+    def expect(self, hosts: Sequence[int], layouts: Mapping[str, Layout]) -> dict[str, set[Index]]:
+        """Makes room for the parts of each array that this host's devices hold, and says which they are."""
         group = self._group(hosts)
-        return {name: set(group.index_map(layout).values()) for name, layout in layouts.items()}
+        self._inputs = {name: LocalParts.blank(at, parts_held(at, group)) for name, at in layouts.items()}
+        return {name: set(local.parts) for name, local in self._inputs.items()}
 
-    def run_case(self, case: Case, hosts: Sequence[int], inputs: Mapping[str, LocalParts]) -> Report:
-        client = startup.get_client(case.client)
-        bench = Bench(client, self._group(hosts), case.seed, inputs, self._roster.trace)
+    def receive(self, name: str, pieces: Mapping[Index, Any]) -> None:
+        for part, piece in pieces.items():
+            self._inputs[name].receive(part, ray.get(piece))
+
+    def run_case(self, case: Case, hosts: Sequence[int], brief: object) -> Report:
+        client, inputs, self._inputs = startup.get_client(case.client), self._inputs, {}
+        bench = Bench(client, self._group(hosts), case.seed, inputs, self._roster.trace, brief)
         measured = bench.measure(functools.partial(KINDS[case.kind].run, case.typed_params()))
         shared = {
             "case_id": case.id,
@@ -122,7 +132,7 @@ class Host:
         }
         rows = {"timings": measured.timings, "checks": measured.checks, "metrics": measured.metrics}
         tables = {name: to_ipc(make_table(name, rows[name], **shared)) for name in rows}
-        return Report(tables, measured.ran, measured.trace)
+        return Report(tables, measured.ran, measured.trace, measured.stop)
 
     def leave(self) -> None:
         startup.leave()
@@ -133,9 +143,7 @@ class Host:
             jax_id: ordinal for ordinal, jax_id in enumerate(i for ids in roster.jax_ids for i in ids)
         }
         devices = startup.devices_by_id([jax_id for host in hosts for jax_id in roster.jax_ids[host]])
-        process_ids = [roster.process_ids[host] for host in hosts]
-        return Group(
-            {device: ordinals[device.id] for device in devices},
-            roster.wiring,
-            startup.barrier_among(process_ids, roster.barrier_seconds),
-        )
+        process_ids = frozenset(roster.process_ids[host] for host in hosts)
+        meeting = meeting_of(process_ids, roster.process_ids[self._host], roster.barrier_seconds)
+        numbered = {device: ordinals[device.id] for device in devices}
+        return Group(numbered, roster.wiring, meeting.barrier, meeting.confer)

@@ -57,12 +57,14 @@ class PodShape:
     def subsets(self) -> dict[int, list[int]]:
         """The hosts to use for each count that can be had: whole slices, or a part of one."""
         per_slice = sum(place.slice == 0 for place in self.places)
-        choices = {hosts: list(range(hosts)) for hosts in range(per_slice, self.hosts + 1, per_slice)}
         if not self.is_tpu:
-            choices |= {hosts: list(range(hosts)) for hosts in range(1, per_slice)}
-        elif per_slice == self.hosts:  # In a pod of several slices, the TPU compiler fails on a part of one.
-            choices |= _cuboids(np.array([place.corner for place in self.places]))
-        return dict(sorted(choices.items()))
+            counts = [*range(1, per_slice), *range(per_slice, self.hosts + 1, per_slice)]
+        elif per_slice < self.hosts:
+            # The TPU compiler fails on a part of one slice, and on any other choice of whole ones.
+            counts = [per_slice, self.hosts]
+        else:
+            return dict(sorted(_cuboids(np.array([place.corner for place in self.places])).items()))
+        return {hosts: list(range(hosts)) for hosts in counts}
 
     def choose(self, count: int) -> list[int]:
         if count not in self.subsets:
@@ -72,7 +74,7 @@ class PodShape:
 
     def size(self, count: int) -> GroupSize:
         slices = len({self.places[host].slice for host in self.choose(count)})
-        return GroupSize(count, self.devices_per_host, slices, self.is_tpu)
+        return GroupSize(count, self.devices_per_host, slices, self.is_tpu, count == self.hosts)
 
 
 def _cuboids(corners: np.ndarray) -> dict[int, list[int]]:

@@ -78,7 +78,8 @@ def print_catalogue(catalogue: Mapping[str, Any], console: Console) -> None:
         ]
         console.print(text.table(["parameter", "default", "meaning"], rows))
     console.print("\nEvery stage also takes `client`. A list or a range sweeps a parameter.\n")
-    console.print(text.table(["spmd check", "what it shows"], catalogue["checks"].items()))
+    checks = [[name, " ".join(at["tags"]), at["about"]] for name, at in catalogue["checks"].items()]
+    console.print(text.table(["spmd check", "tags", "what it shows"], checks))
 
 
 def _default(value: object) -> str:

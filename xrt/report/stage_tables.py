@@ -13,6 +13,7 @@ from xrt.wording import plural
 
 Row = dict[str, Any]
 _TERA = 1e12
+_MOST_PLAIN_ROWS = 12
 
 
 def shared_op(cases: Sequence[Row]) -> str | None:
@@ -28,6 +29,26 @@ def labels_of(cases: Sequence[Row]) -> list[str]:
     )
 
 
+def plain_passes(cases: Sequence[Row]) -> list[Row]:
+    """Untimed cases that passed on every client, if they are so many that their rows would hide the rest."""
+    rivals = defaultdict(list)
+    for case in cases:
+        rivals[_setting(case)].append(case)
+    plain = [
+        case
+        for same in rivals.values()
+        if all(at["status"] == "passed" and not at["timings"] and not at["reason"] for at in same)
+        for case in same
+    ]
+    return plain if len(plain) > _MOST_PLAIN_ROWS else []
+
+
+def passes_line(cases: Sequence[Row]) -> str:
+    clients = " and ".join(dict.fromkeys(case["params"]["client"] for case in cases))
+    names = dict.fromkeys(labels_of([{**at, "params": {**at["params"], "client": None}} for at in cases]))
+    return f"{plural(len(cases), 'case')} passed, on {clients}: {', '.join(names)}"
+
+
 def case_table(labelled: Sequence[tuple[str, Row]]) -> Table:
     # Rows that differ only in their client stand together.
     rivals = defaultdict(list)
@@ -38,7 +59,7 @@ def case_table(labelled: Sequence[tuple[str, Row]]) -> Table:
         }
         if case["checks"] and (case["status"] != "passed" or not case["timings"]):
             cells["right"] = "{passed}/{checked}".format(**case["checks"])
-        setting = str([{**case["params"], "client": None}, case["hosts"], case["repeat"]])
+        setting = _setting(case)
         for timing in case["timings"]:
             name = _named(label, case["params"], timing) + _path(timing, case["timings"])
             rivals[setting, timing["op"]].append(cells | {"case": name} | _rates(timing) | _slowest(timing))
@@ -76,7 +97,7 @@ def fit_table(fits: Sequence[Row]) -> Table:
 
 
 def notes(cases: Sequence[Row]) -> Iterator[str]:
-    """Why cases were skipped, what a search chose, and what checks had to say."""
+    """What was skipped and why, what really ran, and what checks had to say."""
     skipped = defaultdict(list)
     for label, case in zip(labels_of(cases), cases, strict=True):
         if case["status"] == "skipped":
@@ -84,10 +105,16 @@ def notes(cases: Sequence[Row]) -> Iterator[str]:
         elif case["ran"] and case["params"].get("strategy") == "chunked" and not case["params"]["chunk_size"]:
             yield f"{label}: the search chose {case['ran']}"
     yield from text.grouped_notes("skipped", skipped)
+    yield from dict.fromkeys(at["ran"] for at in cases if at["ran"] and at["kind"] in ("function", "spmd"))
+    yield from dict.fromkeys(at["reason"] for at in cases if at["reason"] and at["status"] == "passed")
     timings = [timing for case in cases for timing in case["timings"]]
     for fabric in sorted({at["fabric"] for at in timings if at["fabric"] and not at["share_of_ceiling"]}):
         yield f"The hardware table has no ceiling for {fabric} here, so those rows are not rated."
     yield from dict.fromkeys(remark for case in cases for remark in case["remarks"])
+
+
+def _setting(case: Row) -> str:
+    return str([{**case["params"], "client": None}, case["hosts"], case["repeat"]])
 
 
 def _series_names(rows: Sequence[Row]) -> Iterator[tuple[str, Row]]:
@@ -99,7 +126,11 @@ def _series_names(rows: Sequence[Row]) -> Iterator[tuple[str, Row]]:
 
 
 def _named(label: str, params: Row, timing: Row) -> str:
-    name = label if timing["op"] in (params.get("op"), "receive") else f"{timing['op']} {label}".strip()
+    name = (
+        label
+        if timing["op"] in (params.get("op"), "receive", "function")
+        else f"{timing['op']} {label}".strip()
+    )
     return f"{name} (device)" if timing["clock"] == "device" else name
 
 

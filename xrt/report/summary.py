@@ -107,21 +107,24 @@ def _print_findings(findings: list[Row], console: Console) -> None:
 
 def _print_stage(stage: str, cases: list[Row], summary: Row, console: Console) -> None:
     points, fits = ([row for row in summary[name] if row["stage"] == stage] for name in ("scaling", "fits"))
-    modes = dict.fromkeys(f"{point['scaling']} scaling" for point in points if point["scaling"])
+    sized = points if cases[0]["kind"] != "function" else []  # A target chooses its own load.
+    modes = dict.fromkeys(f"{point['scaling']} scaling" for point in sized if point["scaling"])
     about = ", ".join(filter(None, [stage_tables.shared_op(cases), *modes]))
     console.print()
     console.print(f"{stage} ({about})" if about else stage, style="bold")
     if all(case["status"] == "pending" for case in cases):
         console.print(f"{plural(len(cases), 'case')} not run")
         return
-    scaled = {point["case_id"] for point in points}
+    if passes := stage_tables.plain_passes(cases):
+        console.print(stage_tables.passes_line(passes))
+    shown = {row["case_id"] for row in (*points, *passes)}
     labels = zip(stage_tables.labels_of(cases), cases, strict=True)
-    rest = [(label, case) for label, case in labels if case["case_id"] not in scaled]
+    rest = [(label, case) for label, case in labels if case["case_id"] not in shown]
     tables = [stage_tables.scaling_table(points)] if points else []
     tables += [stage_tables.case_table(rest)] if rest else []
     tables += [stage_tables.fit_table(fits)] if fits else []
     for position, table in enumerate(tables):
-        console.line(min(position, 1))
+        console.line(int(bool(position or passes)))
         console.print(table)
     for note in stage_tables.notes(cases):
         console.print(note, soft_wrap=True)

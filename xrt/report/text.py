@@ -14,7 +14,7 @@ from xrt.wording import plural
 
 STATUS_STYLES = {"passed": "green", "failed": "red", "error": "red", "incomplete": "yellow"}
 # The parameters that tell cases apart at a glance. Others are shown where they vary.
-_HEADLINE = ("check", "op", "size", "total_size", "model")
+_HEADLINE = ("check", "target", "op", "size", "total_size", "model")
 _SIZES = ("size", "total_size", "chunk_size")
 # The values of these say which parameter they are of.
 _SELF_NAMING = ("client", "strategy", "mode", "scope", "reduce", "dtype")

@@ -77,6 +77,7 @@ SCHEMAS = {
         passed=pa.bool_(),
         max_error=_REAL,
         detail=_TEXT,
+        digest=_TEXT,
     ),
     "metrics": _schema(case_id=_TEXT, stage=_TEXT, host=_INT, name=_TEXT, value=_REAL),
     "findings": _schema(

@@ -64,6 +64,8 @@ class ComputationClient(Execution):
             return self._joined(self._split(self.transfer_to_device(empty, wanted.sharding).storage), wanted)
         # Collectives read and write the devices' own memory.
         have, want = _in_device_memory(data.type), _in_device_memory(wanted)
+        for program in moves.programs(have, want):  # Also on hosts that have no part in it.
+            self.announce(program)
         source = data if data.sharding == have.sharding else self.reshard(data, have.sharding)
         if shardings.device_order(have.sharding) == shardings.device_order(want.sharding):
             buffers = self._relayout(self._retyped(source, have), want)
@@ -78,7 +80,7 @@ class ComputationClient(Execution):
     def _relayout(self, data: Data, want: ArrayType) -> dict[Device, jax.Array]:
         if not want.sharding.addressable_devices:
             return {}
-        (moved,) = self.execute_replicated(self.compile(moves.relayout(data.type, want)), [data])
+        (moved,) = self.execute_replicated(self._cached(moves.relayout(data.type, want)), [data])
         return self._buffers(moved)
 
     def _exchange(self, data: Data, want: ArrayType) -> dict[Device, jax.Array]:
@@ -89,11 +91,11 @@ class ComputationClient(Execution):
         (stacked,) = plan.program.signature.inputs
         held = self._buffers(data)
         if len(among) > data.sharding.num_devices:
-            (blanks,) = self.execute_replicated(self.compile(plan.blanks), [])
+            (blanks,) = self.execute_replicated(self._cached(plan.blanks), [])
             held = self._buffers(blanks) | held
         local = shardings.local_placement(stacked.shape, stacked.sharding)
         operand = self._joined([held[device] for device in local], stacked)
-        (moved,) = self.execute_replicated(self.compile(plan.program), [operand])
+        (moved,) = self.execute_replicated(self._cached(plan.program), [operand])
         return self._buffers(moved)
 
 

@@ -2,7 +2,7 @@
 
 import threading
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from time import perf_counter
 from typing import Any, overload
@@ -31,6 +31,8 @@ class Execution(Transfers):
         super().__init__()
         self._cache: dict[Program, Executable] = {}  # The least recently used comes first.
         self._compiling = threading.Lock()
+        # Is shown each program that spans hosts, on every host, before any can launch it.
+        self.witness: Callable[[Program], None] | None = None
 
     @overload
     def compile(self, program: Program) -> Executable: ...
@@ -43,15 +45,8 @@ class Execution(Transfers):
             return DynamicExecutable(self, program, {})
         if not isinstance(program, Program):
             raise ArgumentError(f"program must be an xrt.Program, found {type(program).__name__}")
-        with self._compiling:
-            if executable := self._cache.pop(program, None):
-                self.metrics.add(cache_hits=1)
-            else:
-                executable = self._compile_anew(program)
-            self._cache[program] = executable
-            if len(self._cache) > CACHED_PROGRAMS:
-                del self._cache[next(iter(self._cache))]
-        return executable
+        self.announce(program)
+        return self._cached(program)
 
     def execute_replicated(
         self, executable: Executable | DynamicExecutable, arguments: Sequence[Data], into: Placeholders = None
@@ -123,6 +118,22 @@ class Execution(Transfers):
 
     @abstractmethod
     def _deserialize(self, code: Any, devices: Sequence[Device]) -> Any: ...
+
+    def announce(self, program: Program) -> None:
+        """`compile` does this. A host that has no part in the program does it in its stead."""
+        if self.witness and len({device.process_index for device in program.signature.devices}) > 1:
+            self.witness(program)
+
+    def _cached(self, program: Program) -> Executable:
+        with self._compiling:
+            if executable := self._cache.pop(program, None):
+                self.metrics.add(cache_hits=1)
+            else:
+                executable = self._compile_anew(program)
+            self._cache[program] = executable
+            if len(self._cache) > CACHED_PROGRAMS:
+                del self._cache[next(iter(self._cache))]
+        return executable
 
     def _compile_anew(self, program: Program) -> Executable:
         began, needs_lapack = perf_counter(), stablehlo.needs_lapack(program.stablehlo)

@@ -41,6 +41,16 @@ def local_sources(shape: Shape, have: Sharding, want: Sharding) -> dict[Device, 
     return None if None in sources.values() else sources
 
 
+def programs(have: ArrayType, want: ArrayType) -> list[Program]:
+    """What a move within device memory launches."""
+    if local_sources(want.shape, have.sharding, want.sharding) is not None:
+        return []
+    if shardings.device_order(have.sharding) == shardings.device_order(want.sharding):
+        return [relayout(have, want)]
+    plan = exchange(have, want, carriers(have.sharding, want.sharding))
+    return [plan.blanks, plan.program]
+
+
 @functools.lru_cache(maxsize=64)
 def relayout(have: ArrayType, want: ArrayType) -> Program:
     """For one order of devices, where the compiler can choose the collectives."""

@@ -1,9 +1,7 @@
 """Owns this process's JAX backend: joining the other hosts, handing out clients, and leaving."""
 
-import functools
-import hashlib
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import jax
@@ -75,13 +73,6 @@ def join(member: Membership) -> Backend:
 def leave() -> None:
     """Waits for the others, since a process that outlives the coordinator aborts."""
     jax.distributed.shutdown()
-
-
-def barrier_among(process_ids: Sequence[int], timeout_seconds: float) -> Callable[[], None]:
-    """Takes the ids given to `join`, which on TPU are not the process indices."""
-    members = sorted(process_ids)
-    name = f"xrt-{hashlib.sha256(repr(members).encode()).hexdigest()[:16]}"
-    return functools.partial(unstable.barrier, name, members, timeout_seconds)
 
 
 def devices_by_id(jax_ids: Sequence[int]) -> list[unstable.Device]:

@@ -61,9 +61,28 @@ def bind_cpu_collectives(address: str) -> None:
 
 def barrier(name: str, process_ids: Sequence[int], timeout_seconds: float) -> None:
     """Meets through JAX's coordination service, so it touches no device. A name can be used again."""
-    client = distributed.global_state.client
-    assert client is not None
-    client.wait_at_barrier(name, int(timeout_seconds * 1000), list(process_ids))
+    _coordination().wait_at_barrier(name, int(timeout_seconds * 1000), list(process_ids))
+
+
+class Board:
+    """The coordination service's store of texts. Keys are paths, and a folder's ends in a slash."""
+
+    def post(self, key: str, text: str) -> None:
+        _coordination().key_value_set(key, text)
+
+    def read(self, key: str, timeout_seconds: float) -> str:
+        return str(_coordination().blocking_key_value_get(key, int(timeout_seconds * 1000)))
+
+    def read_all(self, folder: str) -> dict[str, str]:
+        return dict(_coordination().key_value_dir_get(folder))
+
+    def remove(self, folder: str) -> None:
+        _coordination().key_value_delete(folder)
+
+
+def _coordination() -> Any:
+    assert distributed.global_state.client is not None
+    return distributed.global_state.client
 
 
 def put(

@@ -1,29 +1,55 @@
-"""Global arrays that the driver makes and the hosts receive in parts."""
+"""Global arrays that the driver reads in blocks, and the hosts receive in parts."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
+from jax.sharding import PartitionSpec
 
-from xrt.runtime.shardings import Index
-
-Spec = tuple[str | None, ...]  # A PartitionSpec on the mesh of `Bench`.
+from xrt.runtime.shardings import Index, Shape, slices
 
 
 @dataclass(frozen=True)
 class Layout:
-    shape: tuple[int, ...]
-    spec: Spec
+    shape: Shape
+    dtype: np.dtype[Any]
+    mesh: str  # As a config writes it.
+    spec: PartitionSpec
+
+
+@dataclass(frozen=True)
+class Block:
+    """A box of a global array."""
+
+    origin: tuple[int, ...]
+    values: np.ndarray
+
+    @property
+    def index(self) -> Index:
+        return tuple((at, at + size) for at, size in zip(self.origin, self.values.shape, strict=True))
+
+    def within(self, part: Index) -> "Block | None":
+        """What of it lies in that part, as a view."""
+        shared = [
+            (max(ours[0], theirs[0]), min(ours[1], theirs[1]))
+            for ours, theirs in zip(self.index, part, strict=True)
+        ]
+        if any(start >= stop for start, stop in shared):
+            return None
+        own = tuple((start - at, stop - at) for (start, stop), at in zip(shared, self.origin, strict=True))
+        return Block(origin_of(tuple(shared)), self.values[slices(own)])
+
+    def fill(self, piece: "Block") -> None:
+        place = self.within(piece.index)
+        assert place is not None
+        place.values[...] = piece.values
 
 
 @dataclass(frozen=True)
 class GlobalArray:
-    values: np.ndarray
-    spec: Spec
-
-    @property
-    def layout(self) -> Layout:
-        return Layout(self.values.shape, self.spec)
+    layout: Layout
+    blocks: Callable[[], Iterable[Block]]  # They cover it once.
 
 
 @dataclass(frozen=True)
@@ -32,3 +58,28 @@ class LocalParts:
 
     layout: Layout
     parts: Mapping[Index, np.ndarray]
+
+    @classmethod
+    def blank(cls, layout: Layout, indices: Iterable[Index]) -> "LocalParts":
+        return cls(layout, {index: np.empty(shape_of(index), layout.dtype) for index in indices})
+
+    def receive(self, part: Index, piece: Block) -> None:
+        Block(origin_of(part), self.parts[part]).fill(piece)
+
+
+@dataclass(frozen=True)
+class Supply:
+    """What the driver gives a case's hosts, besides its parameters."""
+
+    arrays: Mapping[str, GlobalArray] = field(default_factory=dict)
+    brief: Any = None  # Every host gets it whole.
+    # The driver's own view of what hosts compare. It settles a tie between them.
+    fingerprint: Mapping[str, str] = field(default_factory=dict)
+
+
+def origin_of(index: Index) -> tuple[int, ...]:
+    return tuple(start for start, _ in index)
+
+
+def shape_of(index: Index) -> Shape:
+    return tuple(stop - start for start, stop in index)

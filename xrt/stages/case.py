@@ -9,6 +9,8 @@ from typing import Any
 from xrt.stages import (
     call_overhead,
     collective,
+    function,
+    fuzz,
     host_device,
     link,
     llama_decode,
@@ -21,7 +23,10 @@ from xrt.stages.kind import StageKind
 
 KINDS: dict[str, StageKind[Any]] = {
     module.KIND.name: module.KIND
-    for module in (host_device, collective, link, memory, matmul, spmd, call_overhead, resnet50, llama_decode)
+    for module in (
+        *(host_device, collective, link, memory, matmul),
+        *(spmd, fuzz, function, call_overhead, resnet50, llama_decode),
+    )
 }
 
 
@@ -35,6 +40,7 @@ class Case:
     repeat: int = 0
     scaling: str | None = None
     base_params: dict[str, Any] | None = None  # Before they were scaled to the host count.
+    sources: str | None = None  # A digest of the user's code and files.
 
     @cached_property
     def id(self) -> str:
@@ -43,7 +49,10 @@ class Case:
         It also leaves out null parameters, so one that is added with that default changes no id.
         """
         given = {name: value for name, value in self.params.items() if value is not None}
-        identity = json.dumps([self.kind, given, self.hosts, self.seed, self.repeat], sort_keys=True)
+        sources = [self.sources] if self.sources else []
+        identity = json.dumps(
+            [self.kind, given, self.hosts, self.seed, self.repeat, *sources], sort_keys=True
+        )
         return hashlib.sha256(identity.encode()).hexdigest()[:16]
 
     @property

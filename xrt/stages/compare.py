@@ -12,9 +12,10 @@ _CHUNK = 1 << 20  # Elements at a time, so that checking a large payload takes l
 
 @dataclass(frozen=True)
 class Verdict:
-    passed: bool
+    passed: bool | None  # None if the check was skipped.
     max_error: float | None = None
     detail: str | None = None
+    digest: str | None = None  # Of the bits that the device held.
 
 
 @dataclass(frozen=True)
@@ -23,13 +24,15 @@ class Expected:
     origin: Sequence[int] | None = None  # The global index of the first element.
     # Maps a chunk of `values` to what is really expected, which saves holding a second payload.
     restore: Callable[[np.ndarray], np.ndarray] = np.asarray
+    allows_nan: bool = False  # Where `values` has one too.
 
 
 def holding(condition: object, otherwise: str) -> Verdict:
     return Verdict(True) if condition else Verdict(False, detail=otherwise)
 
 
-def compare(found: np.ndarray, reference: Expected, tolerance: float = 0) -> Verdict:
+def compare(found: np.ndarray, reference: Expected, tolerance: float = 0, rtol: float = 0) -> Verdict:
+    """An element may miss by `tolerance`, plus `rtol` times what is expected there."""
     if not np.isfinite(tolerance):  # It would let anything pass.
         return Verdict(False, np.inf, "the reference itself is not finite")
     expected = reference.values
@@ -39,23 +42,34 @@ def compare(found: np.ndarray, reference: Expected, tolerance: float = 0) -> Ver
         )
         return Verdict(False, np.inf, detail)
     flat_found, flat_expected = found.reshape(-1), expected.reshape(-1)
+    wide = np.complex128 if found.dtype.kind == "c" else np.float64
     wrong, first, max_error = 0, 0, 0.0
     for start in range(0, found.size, _CHUNK):
         ours = flat_found[start : start + _CHUNK]
         theirs = reference.restore(flat_expected[start : start + _CHUNK])
-        if (ours == theirs).all():
+        if (same := ours == theirs).all():
             continue
+        if reference.allows_nan:
+            same |= (ours != ours) & (theirs != theirs)
         with np.errstate(invalid="ignore"):
-            errors = np.abs(ours.astype(np.float64) - theirs.astype(np.float64))
-        errors = np.where(ours == theirs, 0, np.where(np.isnan(errors), np.inf, errors))
-        differs = errors > tolerance
+            errors = np.abs(ours.astype(wide) - theirs.astype(wide))
+            errors = np.where(same, 0, np.where(np.isnan(errors), np.inf, errors))
+            is_close = np.isfinite(errors) & (errors <= tolerance + rtol * np.abs(theirs.astype(wide)))
+        # With no tolerance, 64-bit integers must not pass by rounding to the same float.
+        differs = ~(same | is_close) if tolerance or rtol else ~same
         if not wrong:
             first = start + int(differs.argmax())
         wrong, max_error = wrong + int(differs.sum()), max(max_error, float(errors.max()))
     if not wrong:
         return Verdict(True, max_error)
-    index = np.add(np.unravel_index(first, found.shape), reference.origin or 0).tolist()
+    index = global_index(first, found.shape, reference.origin)
     (wanted,) = reference.restore(flat_expected[first : first + 1])
-    beyond = f" by more than {tolerance:.3g}" if tolerance > 0 else ""
-    place = f"at {index} expected {wanted}, found {flat_found[first]}"
+    beyond = f" by more than {tolerance:.3g}" if tolerance or rtol else ""
+    beyond += f" plus {rtol:.3g} of their value" if rtol else ""
+    place = f"at {index} expected {wanted!s}, found {flat_found[first]!s}"
     return Verdict(False, max_error, f"{wrong} of {found.size} elements differ{beyond}; {place}")
+
+
+def global_index(position: int, shape: Sequence[int], origin: Sequence[int] | None) -> list[int]:
+    """Of the element at that position in a flattened part."""
+    return [int(at) for at in np.add(np.unravel_index(position, shape), origin or 0)]

@@ -7,9 +7,8 @@ from functools import cached_property
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from xrt.runtime.shardings import Index, local_placement
+from xrt.runtime.meeting import Confer, alone
 from xrt.runtime.unstable import Device
-from xrt.stages.arrays import Layout, Spec
 from xrt.stages.wiring import Site, Wiring
 
 AXIS = "x"
@@ -23,6 +22,7 @@ class GroupSize:
     devices_per_host: int
     slices: int = 1
     is_tpu: bool = False
+    is_whole_pod: bool = True
 
     @property
     def devices(self) -> int:
@@ -34,6 +34,7 @@ class Group:
     ordinals: Mapping[Device, int]  # Every device of the group, in mesh order, with its number in the tables.
     wiring: Wiring
     barrier: Callable[[], None]  # Returns once every host of the group has called it.
+    confer: Confer = alone
 
     @property
     def size(self) -> int:
@@ -43,7 +44,9 @@ class Group:
     def counts(self) -> GroupSize:
         sites = [self.site(device) for device in self.ordinals]
         hosts, slices = len({site.host for site in sites}), len({site.slice for site in sites})
-        return GroupSize(hosts, self.size // hosts, slices, self.wiring.is_tpu)
+        return GroupSize(
+            hosts, self.size // hosts, slices, self.wiring.is_tpu, self.size == len(self.wiring.sites)
+        )
 
     @cached_property
     def mesh(self) -> Mesh:
@@ -58,9 +61,5 @@ class Group:
     def site(self, device: Device) -> Site:
         return self.wiring.sites[self.ordinals[device]]
 
-    def sharding(self, spec: Spec) -> NamedSharding:
+    def sharding(self, spec: tuple[str | None, ...]) -> NamedSharding:
         return NamedSharding(self.mesh, PartitionSpec(*spec))
-
-    def index_map(self, layout: Layout) -> Mapping[Device, Index]:
-        """The part of an array that JAX puts on each of this host's devices."""
-        return local_placement(layout.shape, self.sharding(layout.spec))

@@ -1,13 +1,13 @@
 """What a stage kind is: a parameter dataclass, a memory estimate, and a function run on each host."""
 
 import dataclasses
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
 from xrt.config import values
 from xrt.runtime.program import Program
-from xrt.stages.arrays import GlobalArray
+from xrt.stages.arrays import Supply
 from xrt.stages.audit import Intent
 from xrt.stages.group import Group, GroupSize
 from xrt.stages.loop import Bench
@@ -71,14 +71,16 @@ class StageKind(Generic[P]):
     run: Callable[[P, Bench], None]
     # What `run` compiles, from the seed and a group that may have no real devices.
     programs: Callable[[P, Group, int], Iterable[Planned]]
-    # Takes the device count and the seed. Each host gets the parts that its devices hold.
-    inputs: Callable[[P, int, int], Mapping[str, GlobalArray]] | None = None
+    # Takes the seed. Each host gets the parts of its arrays that its devices hold.
+    supply: Callable[[P, GroupSize, int], Supply] | None = None
     # Fills in defaults that depend on other parameters, and clears those that do not apply, so that equal
     # cases are one. Raises ValueError for values that are each valid but do not go together.
     settle: Callable[[P], P] | None = None
     # Why there is nothing to measure on such a group. Raises ValueError where the parameters do not suit it.
     why_skip: Callable[[P, GroupSize], str | None] | None = None
     load: Load = Load()
+    # A digest of the user's code and files, for the case's id. Raises ValueError like `why_skip`.
+    sources: Callable[[P, GroupSize], str | None] | None = None
 
     @property
     def parameters(self) -> dict[str, Parameter]:

@@ -17,14 +17,16 @@ import numpy as np
 from xrt.runtime import gloo, unstable
 from xrt.runtime.client import ComputationClient
 from xrt.runtime.data import Data
+from xrt.runtime.errors import ProgramError
 from xrt.runtime.executable import Executable
 from xrt.runtime.program import Program
 from xrt.runtime.unstable import Device
-from xrt.stages import tracing
+from xrt.stages import agreement, tracing
 from xrt.stages.arrays import LocalParts
 from xrt.stages.audit import Intent, audit
 from xrt.stages.compare import Expected, Verdict, compare
 from xrt.stages.group import Group
+from xrt.wording import numbered
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -40,6 +42,7 @@ class Measurements:
     metrics: list[Row]
     ran: list[str]
     trace: bytes | None
+    stop: agreement.CaseStopError | None = None
 
 
 @dataclass(frozen=True)
@@ -76,8 +79,10 @@ class Bench:
         seed: int,
         inputs: Mapping[str, LocalParts],
         trace: bool = False,
+        brief: Any = None,
     ) -> None:
-        self.client, self.group, self.seed, self.inputs = client, group, seed, inputs
+        self.client, self.group, self.seed = client, group, seed
+        self.inputs, self.brief = inputs, brief
         self.devices = list(group.local_ranks)
         self._most_tasks = 2 * len(self.devices)  # A device can be the end of two transfers at once.
         self._threads = ThreadPoolExecutor(self._most_tasks, thread_name_prefix="xrt-device")
@@ -91,13 +96,17 @@ class Bench:
         self._shrinks_sockets = False
 
     def measure(self, stage: Callable[["Bench"], None]) -> Measurements:
-        before = self.client.metrics.snapshot()
+        before, stop = self.client.metrics.snapshot(), None
+        self.client.witness = self.agree_on
         try:
             with self._threads:
                 self._start_threads()
                 self.group.barrier()
                 stage(self)
+        except agreement.CaseStopError as error:
+            stop = error.with_traceback(None)  # Its frames hold the case's arrays.
         finally:
+            self.client.witness = None
             trace = self._tracer.stop() if self._tracer else None
         self._mend_sockets()
         checks = [
@@ -112,7 +121,12 @@ class Bench:
             [{"name": name, "value": counted[name]} for name in counted],
             list(self._ran),
             trace,
+            stop,
         )
+
+    def agree_on(self, program: Program) -> None:
+        """The client calls this for every program that spans hosts."""
+        agreement.agree(self.group, agreement.fingerprint_of(program, self.group))
 
     def note(self, **amounts: float) -> None:
         """Stores facts about the case beside its counters."""
@@ -124,14 +138,29 @@ class Bench:
 
     def compile(self, program: Program, intent: Intent | None = None) -> Executable:
         """Waits for the slowest compiler, since gloo can fail when hosts launch far apart."""
-        executable = self.client.compile(program)
-        self._shrinks_sockets |= gloo.shrinks_sockets(program)
+        executable = self.compile_where_held(program)
+        assert executable is not None
         if intent:
             audited = audit(unstable.optimized_hlo(executable.raw), intent)
             self.ran(audited.ran)
             for device in self.devices:
                 self.judge("audit", device, audited.verdict)
-        self.group.barrier()
+        return executable
+
+    def compile_where_held(self, program: Program) -> Executable | None:
+        """None on a host that has none of the program's devices."""
+        executable = refusal = None
+        self._mend_sockets()  # An untimed program may have run.
+        if self.group.local_ranks.keys().isdisjoint(program.signature.devices):
+            self.client.announce(program)
+        else:
+            try:
+                executable = self.client.compile(program)
+            except ProgramError as error:
+                refusal = [self.group.site(self.devices[0]).host, str(error)]
+        if message := self.group.confer(refusal, _refusals):
+            raise agreement.RefusalError(message)
+        self._shrinks_sockets |= gloo.shrinks_sockets(program)
         return executable
 
     def rounds(self, runs: int, warmup: int) -> Iterator[None]:
@@ -241,3 +270,8 @@ class Bench:
             for sample, device, row in self._timings
             if (own := times.get((sample, tracing.number_of(device))))
         ]
+
+
+def _refusals(hosts: list[Any]) -> str | None:
+    refusals = dict(filter(None, hosts))
+    return f"on {numbered('host', sorted(refusals))}, {refusals[min(refusals)]}" if refusals else None

@@ -8,9 +8,11 @@ from dataclasses import dataclass
 
 import numpy as np
 from jax.experimental import mesh_utils
-from jax.sharding import Mesh
+from jax.sharding import Mesh, NamedSharding
 
+from xrt.runtime.shardings import Index, local_placement
 from xrt.runtime.unstable import Device
+from xrt.stages.arrays import Layout
 from xrt.stages.group import Group, GroupSize
 from xrt.wording import plural
 
@@ -94,6 +96,21 @@ def of_mesh(mesh: str, axes: str, size: GroupSize) -> Arrangement:
             f"{plural(size.hosts, 'host')}. These do: {_valid_meshes(size.devices)}. One size may be -1."
         )
     return Arrangement(shape, tuple(axes))
+
+
+def laid_out(mesh: str, group: Group) -> Mesh:
+    return of_mesh(mesh, "", group.counts).mesh(group)
+
+
+def parts_held(layout: Layout, group: Group) -> set[Index]:
+    """The parts of an array that JAX puts on this host's devices."""
+    sharding = NamedSharding(laid_out(layout.mesh, group), layout.spec)
+    return set(local_placement(layout.shape, sharding).values())
+
+
+def prime_factors(number: int) -> list[int]:
+    smallest = next((factor for factor in range(2, number + 1) if number % factor == 0), None)
+    return [] if smallest is None else [smallest, *prime_factors(number // smallest)]
 
 
 def _valid_meshes(devices: int) -> str:

@@ -1,86 +1,80 @@
-"""Runs one check of the catalogue, and verifies each device's shard where it lives."""
+"""Runs one check of the catalogue, or one of the user's own."""
 
-import functools
-import math
-from dataclasses import dataclass
-
-import jax
-import numpy as np
-from jax.sharding import PartitionSpec
+from dataclasses import dataclass, replace
 
 from xrt.config import values
-from xrt.runtime.data import Data
-from xrt.runtime.program import Program
-from xrt.stages.arrays import GlobalArray, LocalParts
-from xrt.stages.checks import CHECKS
-from xrt.stages.compare import Expected
+from xrt.stages import function, meshes
+from xrt.stages.arrays import Supply
+from xrt.stages.checks import CHECKS, TAGS
 from xrt.stages.group import Group, GroupSize
 from xrt.stages.kind import Footprint, Planned, StageKind, param
 from xrt.stages.loop import Bench
+from xrt.stages.sharded.exam import Exam
+from xrt.stages.sharded.target import target_text
+from xrt.wording import unknown
 
-_DTYPE = np.dtype(np.float32)
-# Small enough that a sum of products over 16,384 devices stays below 2**24, and so exact in float32.
-_LARGEST = 15
-_EXPECTED = "expected"
+_GROUPS = {"all": list(CHECKS), **TAGS}
+# The largest check has 121 float32 matrices with a row and a column for each device.
+_MATRICES_BYTES = 121 * 4
+_LEAST_BYTES = 2**16
+
+
+def _checks(value: object) -> str | list[str]:
+    if ":" in str(value):
+        return target_text(value)
+    name = str(value).strip().lower()
+    if name not in CHECKS and name not in _GROUPS:
+        guess = unknown("check", value, [*CHECKS, *_GROUPS]).partition(" Choose from")[0]
+        raise ValueError(
+            f"{guess} Give a name from `xrt list`, MODULE:FUNCTION, or a tag: {', '.join(_GROUPS)}."
+        )
+    return _GROUPS.get(name, name)
 
 
 @dataclass(frozen=True)
 class Spmd:
-    check: str = param(list(CHECKS), values.choice("check", CHECKS), "each check is a case")
+    check: str = param("all", _checks, "a name, a tag, or MODULE:FUNCTION; each check is a case")
+    mesh: str | None = param(None, values.optional(meshes.mesh_text), "for your own checks, such as 2x-1")
+
+    @property
+    def own(self) -> function.Function | None:
+        """The user's check is their function with no timed runs."""
+        if self.check in CHECKS:
+            return None
+        limit = values.size(function.REFERENCE_LIMIT)
+        return function.Function(0, 0, self.check, self.mesh or function.ONE_AXIS, limit)
 
 
-def inputs(params: Spmd, devices: int, seed: int) -> dict[str, GlobalArray]:
-    check = CHECKS[params.check]
-    random = np.random.default_rng(seed)
-    arrays = {
-        f"input {position}": GlobalArray(
-            random.integers(-_LARGEST, _LARGEST, shape, np.int8, endpoint=True).astype(_DTYPE), spec
-        )
-        for position, (shape, spec) in enumerate(check.inputs(devices))
-    }
-    expected = check.reference(devices, *(array.values for array in arrays.values()))
-    return arrays | {_EXPECTED: GlobalArray(expected, check.output)}
+def settle(params: Spmd) -> Spmd:
+    if params.own:
+        function.settle(params.own)
+        return params
+    return replace(params, mesh=None)
 
 
-def _program(params: Spmd, group: Group) -> Program:
-    check = CHECKS[params.check]
-    given = check.inputs(group.size)
-    function = functools.partial(check.program, group.size)
-    if check.per_device:
-        function = jax.shard_map(
-            function,
-            mesh=group.mesh,
-            in_specs=tuple(PartitionSpec(*spec) for _, spec in given),
-            out_specs=PartitionSpec(*check.output),
-            check_vma=False,  # Replication is what we check, on the real values.
-        )
-    specs = (jax.ShapeDtypeStruct(shape, _DTYPE, sharding=group.sharding(spec)) for shape, spec in given)
-    return Program.from_function(function, *specs, out_shardings=group.sharding(check.output))
+def why_skip(params: Spmd, size: GroupSize) -> str | None:
+    return None if params.own else CHECKS[params.check].ground.why_not(size)
+
+
+def footprint(params: Spmd, size: GroupSize) -> Footprint:
+    """A bound for every built-in check."""
+    if params.own:
+        return function.footprint(params.own, size)
+    most = max(_LEAST_BYTES, _MATRICES_BYTES * size.devices**2)
+    return Footprint(most, per_host=most * (size.devices_per_host + 1))
+
+
+def programs(params: Spmd, group: Group, seed: int) -> list[Planned]:
+    if params.own:
+        return function.programs(params.own, group, seed)[:1]
+    return list(map(Planned, CHECKS[params.check].trial(group, seed).programs))
 
 
 def run(params: Spmd, bench: Bench) -> None:
-    group, client = bench.group, bench.client
-    arguments = [_placed(bench, parts) for name, parts in bench.inputs.items() if name != _EXPECTED]
-    (output,) = client.execute_replicated(bench.compile(_program(params, group)), arguments)
-
-    shards, expected = client.get_shards(output), bench.inputs[_EXPECTED]
-    for device, index in group.index_map(expected.layout).items():
-        found = client.transfer_from_device(shards[device])
-        bench.verify(params.check, device, found, Expected(expected.parts[index], [at for at, _ in index]))
-
-
-def _placed(bench: Bench, given: LocalParts) -> Data:
-    shards = {device: given.parts[index] for device, index in bench.group.index_map(given.layout).items()}
-    sharding = bench.group.sharding(given.layout.spec)
-    return bench.client.transfer_shards_to_device(shards, given.layout.shape, sharding)
-
-
-def footprint(params: Spmd, group: GroupSize) -> Footprint:
-    """Takes the output to be as large as the inputs."""
-    whole = _DTYPE.itemsize * sum(math.prod(shape) for shape, _ in CHECKS[params.check].inputs(group.devices))
-    share = whole // group.devices
-    output = whole if all(axis is None for axis in CHECKS[params.check].output) else share
-    return Footprint(per_device=share + output, per_host=(share + 2 * output) * group.devices_per_host)
+    if params.own:
+        function.run(params.own, bench)
+    else:
+        CHECKS[params.check].trial(bench.group, bench.seed).run(bench, Exam(bench, params.check))
 
 
 KIND = StageKind(
@@ -89,6 +83,9 @@ KIND = StageKind(
     Spmd,
     footprint,
     run,
-    lambda params, group, seed: [Planned(_program(params, group))],
-    inputs,
+    programs,
+    supply=lambda params, size, seed: function.supply(params.own, size, seed) if params.own else Supply(),
+    settle=settle,
+    why_skip=why_skip,
+    sources=lambda params, size: function.sources(params.own, size) if params.own else None,
 )

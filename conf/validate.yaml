@@ -1,0 +1,6 @@
+# Does sharded execution give right answers? Every check, random programs and an example, on both clients.
+pipeline: validate
+stages:
+  spmd: {}
+  fuzz: {count: 10}
+  example: {kind: function, target: "xrt.examples.mlp:build", runs: 3, warmup: 0}

@@ -1,0 +1,92 @@
+"""Faults that are planted inside one host's process. Each lasts until `mend`."""
+
+import jax
+import pytest
+from benches import memory_of
+
+import xrt
+from xrt.runtime import startup
+from xrt.stages.checks.scene import Scene
+
+_patches = pytest.MonkeyPatch()
+
+
+def mend():
+    _patches.undo()
+
+
+def _after(method, tamper):
+    """Calls `tamper` on the device memory of the last array that the pjrt client's method returns."""
+    client = xrt.get_client("pjrt")
+    real = getattr(client, method)
+
+    def tampered(*arguments, **options):
+        result = real(*arguments, **options)
+        last = result[-1] if isinstance(result, list) else result
+        if buffers := list(memory_of(client, last).values()):
+            tamper(buffers)
+        return result
+
+    _patches.setattr(client, method, tampered)
+
+
+def _flip(buffers):
+    """The sign of a float, and the top bit of an integer."""
+    buffers[-1][-1] ^= 0x80 if buffers[-1][-1] > 1 else 1
+
+
+def _swap(buffers):
+    first = buffers[0].copy()
+    buffers[0][:], buffers[-1][:] = buffers[-1], first
+
+
+def corrupt_results():
+    _after("execute_replicated", _flip)
+
+
+def corrupt_copies():
+    _after("reshard", _flip)
+
+
+def corrupt_inputs():
+    _after("transfer_shards_to_device", _flip)
+
+
+def swap_results():
+    _after("execute_replicated", _swap)
+
+
+def swap_inputs():
+    _after("transfer_shards_to_device", _swap)
+
+
+def nudge_results(launches=None):
+    """One unit in the last place, which is within any tolerance. `launches` counts from 0."""
+    seen = []
+
+    def nudge(buffers):
+        if launches is None or len(seen) in launches:
+            buffers[-1][-4] ^= 1
+        seen.append(True)
+
+    _after("execute_replicated", nudge)
+
+
+def draw_other_inputs():
+    real = Scene.__init__
+    _patches.setattr(Scene, "__init__", lambda scene, mesh, seed: real(scene, mesh, [*seed, 1]))
+
+
+def build_other_programs():
+    """They give the same results, so only the fingerprint can tell."""
+    real = xrt.Program.from_function
+
+    def fenced(function, *specs, **options):
+        return real(lambda *given: jax.lax.optimization_barrier(function(*given)), *specs, **options)
+
+    _patches.setattr(xrt.Program, "from_function", fenced)
+
+
+def reverse_devices():
+    real = startup.devices_by_id
+    _patches.setattr(startup, "devices_by_id", lambda ids: real(ids)[::-1])

@@ -1,0 +1,153 @@
+"""Functions as a user would write them, right and wrong."""
+
+import os
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import PartitionSpec as P
+
+import xrt
+
+ROWS = np.arange(1, 97, dtype=np.float32).reshape(24, 4)
+DRAWN = jax.ShapeDtypeStruct((24, 4), np.float32)
+X = P("x")
+
+
+def is_on_host(process):
+    return jax.process_count() > 1 and jax.process_index() == process
+
+
+def centred(x):
+    return x - x.mean(0)
+
+
+def plain(mesh):
+    return xrt.Sharded(centred, (DRAWN,), X, X)
+
+
+def by_hand(mesh):
+    def own(x):
+        return jax.lax.psum(x.sum(0), ("x", "y"))
+
+    fn = jax.shard_map(own, mesh=mesh, in_specs=P(("x", "y")), out_specs=P())
+    return xrt.Sharded(fn, (ROWS,), P(("x", "y")), P(), lambda x: x.sum(0), rtol=0)
+
+
+def from_files(mesh):
+    inputs = "a.npy", "b.parquet", "c.arrow"
+    return xrt.Sharded(lambda a, b, c: (a - b + c)[::-1], inputs, X, X, lambda a, b, c: 3 * ROWS[::-1])
+
+
+def forgets_its_psum(mesh):
+    fn = jax.shard_map(lambda x: x.sum(0), mesh=mesh, in_specs=X, out_specs=P(), check_vma=False)
+    return xrt.Sharded(fn, (ROWS,), X, P())
+
+
+def slightly_off(mesh, **tolerance):
+    return xrt.Sharded(lambda x: x * 1.01, (ROWS,), X, X, lambda x: x, **tolerance)
+
+
+def slightly_off_by_leave(mesh):
+    return slightly_off(mesh, rtol=0.02)
+
+
+def nan_in_both(mesh):
+    return xrt.Sharded(lambda x: jnp.sqrt(x - 2), (ROWS,), X, X)
+
+
+def nan_in_the_result(mesh):
+    return xrt.Sharded(lambda x: jnp.sqrt(x - 2), (ROWS,), X, X, lambda x: np.abs(x - 2) ** 0.5)
+
+
+def nan_in_the_reference(mesh):
+    return xrt.Sharded(lambda x: x, (ROWS,), X, X, lambda x: np.where(x == 1, np.nan, x))
+
+
+def planted(fault, sharded):
+    if is_on_host(0):
+        import faults
+
+        faults.mend()
+        getattr(faults, fault)()
+    return sharded
+
+
+def corrupted_element(mesh):
+    return planted("corrupt_results", plain(mesh))
+
+
+def swapped_shards(mesh):
+    return planted("swap_results", plain(mesh))
+
+
+def differing_replica(mesh):
+    return planted("nudge_results", xrt.Sharded(lambda x: x.sum(0), (DRAWN,), X, P()))
+
+
+def differing_input(mesh):
+    return xrt.Sharded(centred, (ROWS + is_on_host(0),), X, X)
+
+
+def differing_constant(mesh):
+    table = np.arange(4096, dtype=np.float32)  # Newer JAX leaves a large constant out of a program's text.
+    table[2000] += is_on_host(0)
+    return xrt.Sharded(lambda x: x * (table * x[0, 0]).sum(), (ROWS,), X, X)
+
+
+def raises_on_one_host(mesh):
+    if is_on_host(0):
+        raise FileNotFoundError("no vocabulary")
+    return plain(mesh)
+
+
+def raises(mesh):
+    return {}["missing"]
+
+
+def raises_in_fn(mesh):
+    return xrt.Sharded(lambda x: x @ x, (ROWS,), X, X)
+
+
+def raises_in_the_reference(mesh):
+    return xrt.Sharded(centred, (ROWS,), X, X, lambda x: 1 / 0)
+
+
+def exits(mesh):
+    os._exit(7)
+
+
+def returns_a_tuple(mesh):
+    return centred, (ROWS,), X, X
+
+
+def does_not_divide(mesh):
+    return xrt.Sharded(centred, (ROWS[:5],), X, X)
+
+
+def output_does_not_divide(mesh):
+    return xrt.Sharded(lambda x: x[:5], (ROWS,), X, X)
+
+
+def unknown_axis(mesh):
+    return xrt.Sharded(centred, (ROWS,), P("data"), X)
+
+
+def no_comma(mesh):
+    return xrt.Sharded(centred, (ROWS), X, X)
+
+
+def too_many_specs(mesh):
+    return xrt.Sharded(centred, (ROWS,), (X, X), X)
+
+
+def reference_of_another_shape(mesh):
+    return xrt.Sharded(centred, (ROWS,), X, X, lambda x: x[0])
+
+
+def missing_file(mesh):
+    return xrt.Sharded(centred, ("absent.npy",), X, X)
+
+
+def takes_nothing():
+    pass

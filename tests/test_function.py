@@ -1,0 +1,116 @@
+"""The user's own function, on three hosts of two devices. Host 1 has the process id 0."""
+
+import json
+import re
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.feather
+import pyarrow.parquet as pq
+import pytest
+import targets
+from support import column, live_gang
+
+import xrt
+from xrt.pod.gang import Gang
+from xrt.report.summary import summarize
+
+ONCE = {"runs": 1, "warmup": 0}
+
+
+@pytest.fixture(scope="module")
+def pod(tmp_path_factory):
+    with live_gang(tmp_path_factory.mktemp("pod"), "pod.hosts=3", "pod.process_ids=[2,0,1]") as live:
+        yield live
+
+
+@pytest.fixture
+def flow(pod, tmp_path):
+    return pod[1](tmp_path)
+
+
+def run(flow, name, **params):
+    return flow.run("function", target=f"targets:{name}", **{**ONCE, **params})
+
+
+def messages(folder):
+    return column(xrt.load_run(folder).findings, "message")
+
+
+def test_the_example_is_checked_and_timed_on_each_count_of_hosts(flow, tmp_path):
+    for hosts in (3, 1):
+        result = flow.run("function", target="xrt.examples.mlp:build", runs=3, hosts=hosts, scaling="weak")
+        assert result.passed
+        assert sorted(column(result.timings, "device")) == sorted(3 * [*range(2 * hosts)])
+        assert set(column(result.timings, "work")) == {16 * 2 * hosts}
+        compared = [row for row in result.checks.to_pylist() if row["check"] == "xrt.examples.mlp:build"]
+        assert [row["max_error"] < 1e-6 for row in compared] == [True] * 2 * hosts
+    stored = xrt.load_run(tmp_path)
+    assert [point["hosts"] for point in summarize(stored)["scaling"]] == [1, 3]
+    counted = {row["name"]: row["value"] for row in stored.metrics.to_pylist()}
+    assert [counted[f"timed_{name}"] for name in ("executions", "transfers_in", "compiles")] == [3, 0, 0]
+
+
+def test_a_check_of_the_users_runs_beside_ours(flow):
+    result = flow.run("spmd", check=["psum", "targets:by_hand"], mesh="3x-1")
+    assert (result.passed, result.timings.num_rows) == (True, 0)
+    assert column(result.checks, "check").count("targets:by_hand") == 6
+    assert [json.loads(at).get("mesh") for at in column(result.cases, "params")] == [None, "3x-1"]
+
+
+def test_each_host_gets_only_its_own_rows_of_a_file(flow, tmp_path, monkeypatch):
+    (folder := tmp_path / "on-the-driver-alone").mkdir()
+    monkeypatch.chdir(folder)
+    np.save("a.npy", 2 * targets.ROWS.astype(np.float64))
+    pq.write_table(pa.table({"rows": (4 * targets.ROWS).tolist()}), "b.parquet", row_group_size=5)
+    pyarrow.feather.write_feather(pa.table(list(5 * targets.ROWS.T.copy()), names=list("abcd")), "c.arrow")
+    sent, deliver = [], Gang.deliver
+
+    def watched(gang, name, pieces, held):
+        sent.extend((name, host, part) for host in held for part in held[host] if part in pieces)
+        deliver(gang, name, pieces, held)
+
+    monkeypatch.setattr(Gang, "deliver", watched)
+    result = run(flow, "from_files")
+    assert (result.passed, set(column(result.checks, "max_error"))) == (True, {0})
+    assert "input 0 is float64, and ran as float32" in column(result.cases, "ran")[0]
+    for name in ("input 0", "input 1", "input 2"):
+        rows = {(host, part[0]) for array, host, part in sent if array == name}
+        assert rows == {(device // 2, (4 * device, 4 * device + 4)) for device in range(6)}
+
+
+@pytest.mark.parametrize(
+    ("name", "devices", "expected"),
+    [
+        ("slightly_off_by_leave", [], ""),
+        ("nan_in_both", [], ""),
+        ("slightly_off", [*range(6)], r"at \[\d+, \d\] expected \S+, found \S+"),
+        ("forgets_its_psum", [*range(6)], r"at \[0\] expected 1128.0, found 28.0"),
+        ("nan_in_the_result", [0], r"at \[0, 0\] expected 1.0, found nan"),
+        ("nan_in_the_reference", [0], r"at \[0, 0\] expected nan, found 1.0"),
+    ],
+)
+def test_a_result_is_judged_by_its_reference(flow, tmp_path, name, devices, expected):
+    assert run(flow, name).passed == (not devices)
+    assert column(xrt.load_run(tmp_path).findings, "device") == devices
+    assert re.search(expected, "".join(messages(tmp_path)[:1]))
+
+
+def test_above_the_limit_the_reference_is_skipped_and_the_rest_still_checked(flow, tmp_path):
+    result = run(flow, "forgets_its_psum", reference_limit=399)
+    skipped = {row["detail"] for row in result.checks.to_pylist() if row["passed"] is None}
+    assert skipped == {
+        "not compared with a reference: its arrays take 400 B, above the reference_limit of 399 B"
+    }
+    assert not result.passed
+    assert "differs from its replica" in messages(tmp_path)[0]
+    assert not run(flow, "nan_in_both", reference_limit=1).passed
+    assert messages(tmp_path)[-1].endswith("at [0, 0] expected a number, found nan")
+
+
+def test_a_target_that_raises_on_one_host_names_it_and_spares_the_gang(flow, tmp_path):
+    assert not run(flow, "raises_on_one_host").passed
+    (found,) = xrt.load_run(tmp_path).findings.to_pylist()
+    assert (found["kind"], found["host"]) == ("diverged", 1)
+    assert "FileNotFoundError: no vocabulary" in found["message"]
+    assert flow.run("spmd", check="psum").passed

@@ -1,0 +1,107 @@
+"""What the driver makes of the user's code, before any host is reserved."""
+
+import re
+
+import numpy as np
+import pytest
+from support import ROOT
+
+import xrt
+from xrt.config.load import load_config
+from xrt.orchestrator.preview import describe_plan
+from xrt.stages.sharded import rehearser
+from xrt.stages.sharded.dtypes import default_rtol
+from xrt.stages.sharded.target import TargetError
+
+MINE = """
+import helper, xrt
+from jax.sharding import PartitionSpec as P
+
+def build(mesh):
+    return xrt.Sharded(helper.fn, ("rows.npy",), P("x"), P("x"))
+"""
+
+
+def planned(target):
+    return describe_plan(load_config("smoke", [f"stages={{function: {{target: '{target}'}}}}"]))
+
+
+def mistake(target, folder):
+    with pytest.raises(TargetError) as caught:
+        rehearser.describe(target, (4,), 2**20)
+        rehearser.reference(target, (4,), 0, folder)
+    return str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("target", "expected"),
+    [
+        ("absent:build", "there is no module absent in the working directory"),
+        ("targets:plan", "unknown function 'plan'. Did you mean 'plain'?"),
+        ("targets:takes_nothing", "must be a function of one argument, the mesh"),
+        ("targets:returns_a_tuple", "must return xrt.Sharded(fn, inputs, in_specs, out_specs), found tuple"),
+        ("targets:does_not_divide", "cuts dimension 0 into 4, which does not divide 5"),
+        ("targets:output_does_not_divide", "output has shape [5, 4]"),
+        ("targets:unknown_axis", "the mesh {'x': 4} has no axis 'data'"),
+        ("targets:no_comma", "inputs must be a tuple, with a comma after a lone input"),
+        ("targets:too_many_specs", "in_specs has the form (*, *), but the inputs have the form (*,)"),
+        ("targets:reference_of_another_shape", "gives output the shape [4], and fn gives it [24, 4]"),
+        ("targets:missing_file", "cannot read absent.npy: No such file"),
+    ],
+)
+def test_a_mistake_is_named(tmp_path, target, expected):
+    assert expected in mistake(target, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("raises", "KeyError: 'missing'"),
+        ("raises_in_fn", "tracing fn raised TypeError: dot_general requires"),
+        ("raises_in_the_reference", "reference raised ZeroDivisionError"),
+    ],
+)
+def test_the_traceback_is_the_users_alone(tmp_path, monkeypatch, name, expected):
+    monkeypatch.chdir(ROOT)
+    message = mistake(f"targets:{name}", tmp_path)
+    assert expected in message
+    assert re.findall(r'File "(.*?)"', message) == ["tests/targets.py"]
+
+
+def test_a_module_that_does_not_import_is_bad_input(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "mine.py").write_text(MINE)
+    with pytest.raises(xrt.InputError) as caught:
+        xrt.run("validate", ["stages.example.target=mine:build"])
+    assert str(caught.value).splitlines()[:3] == [
+        "stages.example: importing mine raised ModuleNotFoundError: No module named 'helper'",
+        "Traceback (most recent call last):",
+        '  File "mine.py", line 2, in <module>',
+    ]
+    assert not (tmp_path / "runs").exists()
+
+
+def test_a_target_that_ends_its_process_does_not_end_the_driver():
+    with pytest.raises(xrt.InputError, match="the process that tried targets:exits ended with status 7"):
+        planned("targets:exits")
+
+
+def test_a_cases_id_follows_the_users_code_and_files_but_not_their_folder(tmp_path, monkeypatch):
+    def case_id(folder, operator, first):
+        (tmp_path / folder).mkdir()
+        monkeypatch.chdir(tmp_path / folder)
+        (tmp_path / folder / "mine.py").write_text(MINE)
+        (tmp_path / folder / "helper.py").write_text(f"def fn(x): return x {operator} 1")
+        np.save("rows.npy", np.arange(first, first + 8))
+        return planned("mine:build")["cases"][0]["id"]
+
+    ids = [case_id("a", "+", 0), case_id("b", "+", 0), case_id("c", "-", 0), case_id("d", "+", 1)]
+    assert (ids[0] == ids[1], len(set(ids))) == (True, 3)
+
+
+@pytest.mark.parametrize(
+    ("types", "rtol"),
+    [("f32", 1e-3), ("f32 bf16", 2**-5), ("f16", 2**-8), ("bf16 f8E4M3FN", 0.25)],
+)
+def test_the_default_tolerance_follows_the_narrowest_float(types, rtol):
+    assert default_rtol(" ".join(f"tensor<4x{name}>" for name in types.split())) == rtol

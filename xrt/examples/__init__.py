@@ -1,0 +1,1 @@
+"""Targets for the `function` stage, written as a user would."""

@@ -1,0 +1,88 @@
+"""Turns what the hosts found in a case into findings."""
+
+import difflib
+import itertools
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from xrt.errors import InputError
+from xrt.results.tables import Finding
+from xrt.stages.agreement import CaseStopError, DivergenceError, Fingerprint, MistakeError, RefusalError
+from xrt.wording import numbered
+
+_DIFF_LINES, _SIDE_LINES = 20, 6
+_LINE_CHARACTERS = 240
+_VALUE_NAME = re.compile(r"%(\d+|\w+_\d+)\b")
+
+
+def failed_checks(checks: pa.Table) -> list[Finding]:
+    failed = checks.filter(pc.invert(checks["passed"])).to_pylist()
+    # Every host compiles the same program, so a failed audit is no host's fault.
+    audits = dict.fromkeys(row["detail"] for row in failed if row["check"] == "audit")
+    return [Finding("optimized_away", detail) for detail in audits] + [
+        Finding(
+            "wrong_result",
+            f"{row['check']} is wrong on host {row['host']}, device {row['device']}: {row['detail']}",
+            row["host"],
+            row["device"],
+        )
+        for row in failed
+        if row["check"] != "audit"
+    ]
+
+
+def why_stopped(stage: str, stops: Mapping[int, CaseStopError], drivers: Fingerprint) -> list[Finding]:
+    """Raises InputError if the user's code failed on every host."""
+    first = next(iter(stops.values()), None)
+    if isinstance(first, MistakeError):
+        raise InputError(f"stages.{stage}: on the hosts, {first.message}")
+    if isinstance(first, RefusalError):
+        return [Finding("refused", first.message)]
+    seen = {host: stop.fingerprint for host, stop in stops.items() if isinstance(stop, DivergenceError)}
+    return diverged(seen, drivers)
+
+
+def diverged(seen: Mapping[int, Fingerprint], drivers: Fingerprint) -> list[Finding]:
+    """Names the hosts outside the majority. The driver breaks a tie."""
+    findings: list[Finding] = []
+    for what in dict.fromkeys(what for fingerprint in seen.values() for what in fingerprint):
+        camps = defaultdict(list)
+        for host, fingerprint in seen.items():
+            camps[fingerprint.get(what, "")].append(host)
+        if len(camps) > 1:
+            findings += _odd_ones(what, camps, drivers.get(what))
+    return findings
+
+
+def _odd_ones(what: str, camps: Mapping[str, Sequence[int]], drivers: str | None) -> Iterable[Finding]:
+    most = max(map(len, camps.values()))
+    leaders = [text for text, hosts in camps.items() if len(hosts) == most]
+    if len(leaders) > 1 and drivers not in leaders:
+        first, second = (numbered("host", camps[text]) for text in leaders[:2])
+        message = f"{what} differs between {first} and {second}, and no side has a majority"
+        yield Finding("diverged", f"{message}\n{_diff(leaders[0], leaders[1], first, second)}")
+        return
+    usual = drivers if drivers in leaders else leaders[0]
+    others = numbered("host", camps[usual]) + (" and the driver" if usual == drivers else "")
+    for text, hosts in camps.items():
+        for host in hosts if text != usual else ():
+            diff = _diff(usual, text, others, f"host {host}")
+            yield Finding("diverged", f"host {host} differs from {others} in {what}\n{diff}", host)
+
+
+def _diff(usual: str, odd: str, usual_name: str, odd_name: str) -> str:
+    # One more op renumbers every later value, which would bury it.
+    unnumbered = [_VALUE_NAME.sub("%_", text) for text in (usual, odd)]
+    before, after = (text.splitlines() for text in (unnumbered if len(set(unnumbered)) > 1 else (usual, odd)))
+    whole = difflib.unified_diff(before, after, usual_name, odd_name, n=1, lineterm="")
+    # Each side is cut by itself, so that a long one cannot crowd out the other.
+    sides = (_first(list(side), _SIDE_LINES) for _, side in itertools.groupby(whole, lambda line: line[0]))
+    return "\n".join(line[:_LINE_CHARACTERS] for line in _first([*itertools.chain(*sides)], _DIFF_LINES))
+
+
+def _first(lines: list[str], most: int) -> list[str]:
+    return lines if len(lines) <= most + 1 else [*lines[:most], f"... and {len(lines) - most} more lines"]

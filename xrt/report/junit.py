@@ -1,0 +1,95 @@
+"""A run as JUnit XML: a suite for each stage, a test for each case. It is green only if the run passed."""
+
+import json
+import re
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any
+from xml.etree import ElementTree
+from xml.etree.ElementTree import Element, SubElement
+
+import pyarrow.compute as pc
+
+from xrt.report import text
+from xrt.results.run import Run
+
+Row = Mapping[str, Any]
+_OUTCOMES = {"failed": "failure", "error": "error", "skipped": "skipped", "pending": "skipped"}
+_COUNTS = {"failures": "failure", "errors": "error", "skipped": "skipped"}
+_NOT_IN_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
+_FINDINGS_SHOWN = 50
+
+
+def junit(run: Run) -> bytes:
+    findings, stages = defaultdict(list), defaultdict(list)
+    for finding in run.findings.to_pylist():
+        findings[finding["stage"], finding["case_id"]].append(finding)
+    for case in run.cases.to_pylist():
+        stages[case["stage"]].append(case)
+    unchecked = run.checks.filter(pc.is_null(run.checks["passed"])).to_pylist()
+    skipped = {(row["stage"], row["case_id"]): row["detail"] for row in unchecked}
+
+    root = Element("testsuites", name="xrt")
+    _verdict(_suite(root, "run", run), run, findings[None, None])
+    for stage, cases in stages.items():
+        suite = _suite(root, stage, run)
+        for name, case in zip(_names(cases), cases, strict=True):
+            key = stage, case["case_id"]
+            test = _test(suite, name, case["wall_seconds"])
+            if case["status"] != "passed":
+                _outcome(test, _OUTCOMES[case["status"]], case["reason"] or "not run", findings[key])
+            elif key in skipped:
+                _outcome(test, "skipped", skipped[key], [])
+    for parent in (*root, root):
+        tests = list(parent.iter("testcase"))
+        parent.set("tests", str(len(tests)))
+        parent.attrib |= {name: str(len(list(parent.iter(tag)))) for name, tag in _COUNTS.items()}
+        parent.set("time", f"{sum(float(test.attrib['time']) for test in tests):.3f}")
+    ElementTree.indent(root)
+    document = ElementTree.tostring(root, encoding="unicode")
+    return f'<?xml version="1.0" encoding="utf-8"?>\n{_NOT_IN_XML.sub("?", document)}\n'.encode()
+
+
+def _verdict(suite: Element, run: Run, findings: Sequence[Row]) -> None:
+    """It carries what belongs to no case, such as a pipeline's gate or a pod that never came."""
+    test = _test(suite, "verdict", None)
+    if not run.passed:
+        why = findings[0]["message"].partition("\n")[0] if findings else f"the run's status is {run.status}"
+        _outcome(test, "failure" if run.status == "failed" else "error", why, findings)
+
+
+def _names(cases: Sequence[Row]) -> list[str]:
+    """CI tools follow a test by its name, so the client and the host count are always in it."""
+    settings = [json.loads(case["params"]) for case in cases]
+    labels = text.case_labels(
+        [
+            {**params, "client": None, "repeat": case["repeat"]}
+            for params, case in zip(settings, cases, strict=True)
+        ]
+    )
+    return [
+        f"{label or case['kind']} [{params['client']}, hosts={case['hosts']}]"
+        for label, params, case in zip(labels, settings, cases, strict=True)
+    ]
+
+
+def _suite(root: Element, name: str, run: Run) -> Element:
+    suite = SubElement(root, "testsuite", name=name)
+    properties = SubElement(suite, "properties")
+    for key, value in {"platform": run.platform, **run.versions}.items():
+        SubElement(properties, "property", name=key, value=str(value))
+    return suite
+
+
+def _test(suite: Element, name: str, seconds: float | None) -> Element:
+    classname = f"xrt.{suite.attrib['name']}"
+    return SubElement(suite, "testcase", classname=classname, name=name, time=f"{seconds or 0:.3f}")
+
+
+def _outcome(test: Element, tag: str, message: str, findings: Sequence[Row]) -> None:
+    outcome = SubElement(test, tag, message=message)
+    if findings:
+        lines = [f"{finding['kind']}: {finding['message']}" for finding in findings[:_FINDINGS_SHOWN]]
+        more = [f"... and {len(findings) - len(lines)} more"] if len(findings) > len(lines) else []
+        outcome.text = "\n".join(lines + more)
+        outcome.set("type", findings[0]["kind"])

@@ -1,0 +1,260 @@
+"""A `Sharded` on its mesh: checked, flattened into arrays, and lowered."""
+
+import contextlib
+import math
+import numbers
+import os
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from xrt.runtime.data import device_dtype, written
+from xrt.runtime.errors import ArgumentError, ProgramError
+from xrt.runtime.program import Program
+from xrt.runtime.shardings import Shape
+from xrt.stages.agreement import digest
+from xrt.stages.sharded.bits import raw
+from xrt.stages.sharded.definition import Sharded
+from xrt.stages.sharded.dtypes import fitted, narrowed
+from xrt.stages.sharded.files import open_array
+from xrt.stages.sharded.target import TargetError, users_code
+from xrt.wording import plural
+
+# Gives the shape and dtype of a file, from the input's name and the path.
+Probe = Callable[[str, str], tuple[Shape, np.dtype[Any]]]
+
+
+@dataclass(frozen=True)
+class Array:
+    name: str
+    shape: Shape
+    dtype: np.dtype[Any]
+    spec: PartitionSpec
+
+    @property
+    def size_bytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def __str__(self) -> str:
+        return f"{self.name}: {written(self.shape, self.dtype)} as {self.spec}"
+
+
+@dataclass(frozen=True, eq=False)
+class Input:
+    """One with neither values nor a path is generated."""
+
+    array: Array
+    given_dtype: np.dtype[Any]
+    values: np.ndarray | None = None
+    path: str | None = None
+
+
+def probe_file(name: str, path: str) -> tuple[Shape, np.dtype[Any]]:
+    file = open_array(path)
+    return file.shape, file.dtype
+
+
+class Bound:
+    """Raises TargetError for whatever is wrong with the `Sharded`."""
+
+    def __init__(self, sharded: Sharded, mesh: Mesh, probe: Probe = probe_file, donate: Sequence[int] = ()):
+        _check_fields(sharded)
+        self.sharded, self.mesh, self._donate = sharded, mesh, donate
+        given = tuple(sharded.inputs)
+        named, self._tree = jax.tree.flatten_with_path(given, is_leaf=_is_list_of_numbers)
+        specs = _specs("in_specs", sharded.in_specs, self._tree, "inputs")
+        self.inputs = [
+            self._input(_name("input", path), leaf, spec, probe)
+            for (path, leaf), spec in zip(named, specs, strict=True)
+        ]
+
+    @cached_property
+    def outputs(self) -> list[Array]:
+        with self._tracing("highest"):
+            result = jax.eval_shape(self._fresh_function(), *self._specs)
+        named, tree = jax.tree.flatten_with_path(_as_tuple(result))
+        if not named:
+            raise TargetError("fn returns no array, so there is nothing to check")
+        specs = _specs("out_specs", self.sharded.out_specs, tree, "outputs")
+        return [
+            self._checked(Array(_name("output", path), leaf.shape, leaf.dtype, spec))
+            for (path, leaf), spec in zip(named, specs, strict=True)
+        ]
+
+    @cached_property
+    def program(self) -> Program:
+        """A TPU's default precision rounds the operands of a float32 matmul to bfloat16."""
+        return self._lowered("highest")
+
+    @cached_property
+    def as_written(self) -> Program:
+        return self._lowered(jax.config.values["jax_default_matmul_precision"])
+
+    def sharding(self, array: Array) -> NamedSharding:
+        return NamedSharding(self.mesh, array.spec)
+
+    def arguments(self, leaves: Sequence[Any]) -> tuple[Any, ...]:
+        return tuple(jax.tree.unflatten(self._tree, leaves))
+
+    @property
+    def fingerprint(self) -> dict[str, str]:
+        """Of the inputs. The client sees to the program."""
+        listed = {"the inputs": "\n".join(str(item.array) for item in self.inputs)}
+        return listed | {
+            f"the values of {item.array.name}": f"digest {digest(raw(item.values))}\n{item.values}"
+            for item in self.inputs
+            if item.values is not None
+        }
+
+    def check_shapes(self, result: Any, source: str) -> None:
+        leaves = jax.tree.leaves(result)
+        if len(leaves) != len(self.outputs):
+            gives = plural(len(leaves), "array")
+            raise TargetError(f"{source} gives {gives}, and fn gives {len(self.outputs)}")
+        for leaf, output in zip(leaves, self.outputs, strict=True):
+            if np.shape(leaf) != output.shape:
+                raise TargetError(
+                    f"{source} gives {output.name} the shape {list(np.shape(leaf))}, "
+                    f"and fn gives it {list(output.shape)}"
+                )
+
+    def expected(self, result: Any, source: str) -> list[np.ndarray]:
+        """A reference's result, as one array for each output."""
+        self.check_shapes(result, source)
+        return [
+            fitted(f"{output.name} of {source}", np.asarray(leaf), output.dtype)
+            for leaf, output in zip(jax.tree.leaves(result), self.outputs, strict=True)
+        ]
+
+    @property
+    def _specs(self) -> list[jax.ShapeDtypeStruct]:
+        arrays = [item.array for item in self.inputs]
+        return [jax.ShapeDtypeStruct(at.shape, at.dtype, sharding=self.sharding(at)) for at in arrays]
+
+    def _fresh_function(self) -> Callable[..., Any]:
+        """A new one each time, since JAX would reuse the trace of an old one."""
+        return lambda *leaves: self.sharded.fn(*self.arguments(leaves))
+
+    def _lowered(self, precision: str | None) -> Program:
+        places = [self.sharding(output) for output in self.outputs]
+        with self._tracing(precision):
+            try:
+                return Program.from_function(
+                    self._fresh_function(), *self._specs, out_shardings=places, donate=self._donate
+                )
+            except (ArgumentError, ProgramError) as error:
+                raise TargetError(f"fn cannot be run: {error}") from None
+
+    @contextlib.contextmanager
+    def _tracing(self, precision: str | None) -> Iterator[None]:
+        with (
+            jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh),
+            jax.default_matmul_precision(precision),
+            users_code("tracing fn"),
+        ):
+            yield
+
+    def _input(self, name: str, leaf: Any, spec: PartitionSpec, probe: Probe) -> Input:
+        values = path = None
+        if isinstance(leaf, str | os.PathLike):
+            shape, dtype = probe(name, path := os.fspath(leaf))
+        elif isinstance(leaf, jax.ShapeDtypeStruct):
+            shape, dtype = leaf.shape, leaf.dtype
+        elif isinstance(leaf, np.ndarray | np.generic | numbers.Number | jax.Array):
+            with users_code(f"reading {name}"):
+                values = np.asarray(leaf)
+            shape, dtype = values.shape, values.dtype
+        else:
+            raise TargetError(
+                f"{name} must be a NumPy array, a jax.ShapeDtypeStruct or a file's path, "
+                f"found {type(leaf).__name__}"
+            )
+        array = self._checked(Array(name, shape, narrowed(dtype), spec))
+        return Input(array, dtype, None if values is None else fitted(name, values, array.dtype), path)
+
+    def _checked(self, array: Array) -> Array:
+        try:
+            device_dtype(array.name, array.dtype)
+        except ArgumentError as error:
+            raise TargetError(str(error)) from None
+        _check_spec(array, self.mesh)
+        return array
+
+
+def _check_fields(sharded: Sharded) -> None:
+    for name in ("fn", "reference") if sharded.reference is not None else ("fn",):
+        if not callable(found := getattr(sharded, name)):
+            raise TargetError(f"{name} must be a function, found {type(found).__name__}")
+    if not isinstance(sharded.inputs, tuple | list):
+        found = type(sharded.inputs).__name__
+        raise TargetError(f"inputs must be a tuple, with a comma after a lone input; found {found}")
+    for name in ("rtol", "atol", "work"):
+        value, least = getattr(sharded, name), "above 0" if name == "work" else "0 or more"
+        is_valid = isinstance(value, numbers.Real) and 0 <= float(value) < math.inf
+        if value is not None and not (is_valid and (value or name != "work")):
+            raise TargetError(f"{name} must be a finite number, {least}; found {value!r}")
+    if not (isinstance(sharded.work_unit, str) and sharded.work_unit):
+        raise TargetError(f"work_unit must be a word such as 'tokens', found {sharded.work_unit!r}")
+
+
+def _check_spec(array: Array, mesh: Mesh) -> None:
+    shape, parts = list(array.shape), array.spec.partitions
+    if len(parts) > len(shape):
+        raise TargetError(f"{array.name} has shape {shape}, too few dimensions for {array.spec}")
+    axes = [() if part is None else part if isinstance(part, tuple) else (part,) for part in parts]
+    used = [axis for each in axes for axis in each]
+    for axis in used:
+        if axis not in mesh.shape:
+            raise TargetError(
+                f"{array.name} has {array.spec}, but the mesh {dict(mesh.shape)} has no axis {axis!r}. "
+                "The stage's `mesh`, such as 2x-1, gives it more."
+            )
+        if used.count(axis) > 1:
+            raise TargetError(f"{array.name} has {array.spec}, which uses the axis {axis!r} twice")
+    for dimension, each in enumerate(axes):
+        if shape[dimension] % (shards := math.prod(mesh.shape[axis] for axis in each)):
+            raise TargetError(
+                f"{array.name} has shape {shape}, and {array.spec} on the mesh {dict(mesh.shape)} cuts "
+                f"dimension {dimension} into {shards}, which does not divide {shape[dimension]}"
+            )
+
+
+def _specs(name: str, given: Any, tree: Any, of: str) -> list[PartitionSpec]:
+    """One for each leaf. None stands for a replicated array."""
+
+    def is_spec(item: object) -> bool:
+        return item is None or isinstance(item, PartitionSpec)
+
+    def as_spec(item: object) -> PartitionSpec:
+        if not is_spec(item):
+            raise TargetError(f"{name} must hold PartitionSpecs, such as P('x'); found {item!r}")
+        return item if isinstance(item, PartitionSpec) else PartitionSpec()
+
+    prefix_tree: Any
+    prefix, prefix_tree = jax.tree.flatten(_as_tuple(given), is_leaf=is_spec)
+    specs = list(map(as_spec, prefix))
+    try:
+        subtrees = prefix_tree.flatten_up_to(jax.tree.unflatten(tree, range(tree.num_leaves)))
+    except ValueError:
+        have, want = (jax.tree.unflatten(at, [...] * at.num_leaves) for at in (prefix_tree, tree))
+        forms = f"{name} has the form {have}, but the {of} have the form {want}"
+        raise TargetError(forms.replace("Ellipsis", "*")) from None
+    return [spec for spec, subtree in zip(specs, subtrees, strict=True) for _ in jax.tree.leaves(subtree)]
+
+
+def _as_tuple(tree: Any) -> Any:
+    return tuple(tree) if isinstance(tree, list) else tree
+
+
+def _is_list_of_numbers(item: object) -> bool:
+    """As a pytree it would be many scalars, which is hardly what was meant."""
+    return isinstance(item, list) and bool(item) and all(isinstance(each, int | float) for each in item)
+
+
+def _name(role: str, path: Sequence[Any]) -> str:
+    return f"{role} {jax.tree_util.keystr(tuple(path), simple=True, separator='.')}".strip()

@@ -1,0 +1,107 @@
+"""What the driver learns of the user's code. It runs in other processes, so the driver starts no backend."""
+
+import contextlib
+import math
+import pickle
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from xrt.runtime.shardings import Shape
+from xrt.stages.child import Child, NoAnswerError
+from xrt.stages.sharded.bound import Array
+from xrt.stages.sharded.target import TargetError
+
+_FEWEST_DEVICES = 16
+_MOST_PROCESSES = 8  # Each has imported JAX, which takes seconds and about 200 MB.
+
+
+@dataclass(frozen=True)
+class Description:
+    """A target on one mesh."""
+
+    inputs: Sequence[Array]
+    outputs: Sequence[Array]
+    paths: Mapping[str, str]  # Of the inputs that are files.
+    narrowings: Sequence[str]  # Says which inputs run in fewer bits than they were given.
+    sources: str  # A digest of the code and those files.
+    fingerprint: Mapping[str, str]
+    rtol: float | None
+    atol: float | None
+    default_rtol: float
+    reference_bytes: int
+
+
+class Rehearsals:
+    """Each target has a process of its own, so what one imports is not counted among another's code."""
+
+    def __init__(self, stack: contextlib.ExitStack, seconds: float) -> None:
+        self._stack, self._seconds = stack, seconds
+        self._answers: dict[tuple[Any, ...], Any] = {}
+        self._running: dict[str, tuple[int, Child]] = {}
+        self._folder: str | None = None
+        stack.callback(lambda: self._close(*self._running))
+
+    def load(self, target: str) -> None:
+        self._ask("load", target, ())
+
+    def describe(self, target: str, mesh: Shape, reference_limit: int) -> Description:
+        described: Description = self._ask("describe", target, mesh, mesh, reference_limit)
+        return described
+
+    def reference(self, target: str, mesh: Shape, seed: int) -> list[np.ndarray]:
+        path = self._ask("reference", target, mesh, mesh, seed, self._scratch())
+        expected: list[np.ndarray] = pickle.loads(Path(path).read_bytes())
+        return expected
+
+    def _ask(self, task: str, target: str, mesh: Shape, *arguments: object) -> Any:
+        question = (task, target, *arguments)
+        if question not in self._answers:
+            try:
+                self._answers[question] = self._child(target, math.prod(mesh)).ask(question)
+            except NoAnswerError as error:
+                self._close(target)
+                raise TargetError(str(error)) from None
+        if isinstance(answer := self._answers[question], TargetError):
+            raise answer
+        return answer
+
+    def _child(self, target: str, devices: int) -> Child:
+        if target in self._running and self._running[target][0] < devices:
+            self._close(target)
+        if target not in self._running:
+            self._close(*list(self._running)[_MOST_PROCESSES - 1 :])
+            devices = max(devices, _FEWEST_DEVICES)
+            variables = {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(devices)}
+            log, serve = Path(self._scratch()) / f"{target}.log", "xrt.stages.sharded.rehearser:serve"
+            child = Child(f"the process that tried {target}", serve, variables, log, self._seconds)
+            self._running[target] = devices, child
+        return self._running[target][1]
+
+    def _scratch(self) -> str:
+        self._folder = self._folder or self._stack.enter_context(tempfile.TemporaryDirectory(prefix="xrt"))
+        return self._folder
+
+    def _close(self, *targets: str) -> None:
+        for target in targets:
+            self._running.pop(target)[1].close()
+
+
+_CURRENT: ContextVar[Rehearsals] = ContextVar("rehearsals")
+
+
+@contextlib.contextmanager
+def rehearsals(seconds: float) -> Iterator[None]:
+    """Answers are kept for this long: one run or plan. The next sees the user's code afresh."""
+    with contextlib.ExitStack() as stack:
+        stack.callback(_CURRENT.reset, _CURRENT.set(Rehearsals(stack, seconds)))
+        yield
+
+
+def current() -> Rehearsals:
+    return _CURRENT.get()

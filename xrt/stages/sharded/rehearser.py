@@ -1,0 +1,118 @@
+"""The process in which the driver tries the user's code, on as many CPU devices as the pod has."""
+
+import functools
+import hashlib
+import math
+import pickle
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+
+from xrt.runtime.shardings import Shape
+from xrt.stages.agreement import PROGRAM, program_text
+from xrt.stages.meshes import AXES
+from xrt.stages.sharded import files, target
+from xrt.stages.sharded.bound import Bound, Input
+from xrt.stages.sharded.dtypes import default_rtol
+from xrt.stages.sharded.generated import generated
+from xrt.stages.sharded.rehearsal import Description
+from xrt.stages.sharded.target import TargetError, users_code
+
+_ON_ONE_DEVICE = "the default reference, which is the target on a mesh of one device,"
+_digest_once = functools.cache(files.file_digest)
+
+
+def _mesh(shape: Shape) -> Mesh:
+    return Mesh(np.array(jax.devices()[: math.prod(shape)]).reshape(shape), tuple(AXES[: len(shape)]))
+
+
+@functools.cache
+def _bound(name: str, mesh: Shape) -> Bound:
+    return Bound(target.build(name, _mesh(mesh)), _mesh(mesh))
+
+
+def load(name: str) -> None:
+    target.load(name)
+
+
+def describe(name: str, mesh: Shape, reference_limit: int) -> Description:
+    bound = _bound(name, mesh)
+    paths = {item.array.name: item.path for item in bound.inputs if item.path}
+    sources = [target.code_digest(name), *map(_digest_once, paths.values())]
+    sharded, inputs = bound.sharded, [item.array for item in bound.inputs]
+    size = sum(array.size_bytes for array in (*inputs, *bound.outputs))
+    described = Description(
+        inputs,
+        bound.outputs,
+        paths,
+        narrowings=[
+            f"{item.array.name} is {item.given_dtype}, and ran as {item.array.dtype}"
+            for item in bound.inputs
+            if item.given_dtype.itemsize > item.array.dtype.itemsize
+        ],
+        sources=hashlib.sha256(" ".join(sources).encode()).hexdigest(),
+        fingerprint={**bound.fingerprint, PROGRAM: program_text(bound.program)},
+        rtol=sharded.rtol,
+        atol=sharded.atol,
+        default_rtol=default_rtol(bound.program.stablehlo),
+        reference_bytes=size,
+    )
+    if sharded.reference is None and size <= reference_limit:  # Most of its mistakes show without running it.
+        specs = [jax.ShapeDtypeStruct(array.shape, array.dtype) for array in inputs]
+        bound.check_shapes(_on_one_device(name, bound, specs, run=False), _ON_ONE_DEVICE)
+    return described
+
+
+def reference(name: str, mesh: Shape, seed: int, folder: str) -> str:
+    """Returns the path of the pickled outputs. Meshes with the same inputs share a default reference."""
+    bound = _bound(name, mesh)
+    own = bound.sharded.reference
+    identity = [name, seed, bound.fingerprint, [item.path for item in bound.inputs], bound.outputs]
+    key = hashlib.sha256(repr([*identity, mesh if own else len(mesh)]).encode()).hexdigest()
+    path = Path(folder) / key
+    if not path.exists():
+        inputs = [_whole(item, seed, number) for number, item in enumerate(bound.inputs)]
+        if own is None:
+            expected = bound.expected(_on_one_device(name, bound, inputs, run=True), _ON_ONE_DEVICE)
+        else:
+            with users_code("reference"):
+                result = own(*bound.arguments(inputs))
+            expected = bound.expected(result, "reference")
+        path.write_bytes(pickle.dumps(expected))
+    return str(path)
+
+
+def _whole(item: Input, seed: int, number: int) -> np.ndarray:
+    shape, dtype = item.array.shape, item.array.dtype
+    if item.path:
+        return files.read_whole(item.path, shape, dtype)
+    if item.values is not None:
+        return item.values.copy()  # A reference may write to it.
+    return generated(shape, dtype, tuple((0, size) for size in shape), seed, number)
+
+
+def _on_one_device(name: str, bound: Bound, inputs: list[Any], *, run: bool) -> Any:
+    """It gets the whole mesh's inputs, whatever its own would be."""
+    alone = _mesh((1,) * len(bound.mesh.shape))
+    try:
+        function = jax.jit(target.build(name, alone).fn)
+        with jax.set_mesh(alone), jax.default_matmul_precision("highest"), users_code("fn"):
+            call = function if run else function.eval_shape
+            return jax.block_until_ready(call(*bound.arguments(inputs)))
+    except TargetError as error:
+        raise TargetError(f"{_ON_ONE_DEVICE} failed; give Sharded a `reference`. {error}") from None
+
+
+def serve(pipe: Connection) -> None:
+    tasks: dict[str, Any] = {task.__name__: task for task in (load, describe, reference)}
+    while True:
+        task, *arguments = pipe.recv()
+        try:
+            answer = tasks[task](*arguments)
+        except TargetError as error:
+            answer = error
+        pipe.send(answer)

@@ -1,0 +1,144 @@
+"""The user's function on one host."""
+
+import functools
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from jax.sharding import Mesh
+
+from xrt.runtime import shardings
+from xrt.runtime.data import Data
+from xrt.runtime.executable import Executable
+from xrt.runtime.shardings import Shape
+from xrt.stages.agreement import agree, together
+from xrt.stages.arrays import LocalParts
+from xrt.stages.compare import Verdict
+from xrt.stages.kind import Sampling
+from xrt.stages.loop import Bench, Operation
+from xrt.stages.sharded import target
+from xrt.stages.sharded.bound import Array, Bound, Input
+from xrt.stages.sharded.exam import Exam, Parts, Result, parts_of
+from xrt.stages.sharded.generated import generated
+from xrt.stages.sharded.target import TargetError
+
+# The check of what has no reference: no NaN, equal replicas, and the same bits in every run.
+CONSISTENCY = "consistency"
+
+
+@dataclass(frozen=True)
+class Brief:
+    """What the driver found out, for the hosts."""
+
+    arrays: Sequence[Array]
+    tolerances: Mapping[str, tuple[float, float]]  # The atol and rtol of each output that has a reference.
+    why_no_reference: str | None
+    narrowings: Sequence[str]
+
+
+def _bind(name: str, mesh: Mesh, received: Mapping[str, LocalParts]) -> Bound:
+    def probe(array: str, path: str) -> tuple[Shape, np.dtype[Any]]:
+        if array not in received:
+            raise TargetError(f"{array} is the file {path} here, but is no file on the driver")
+        return received[array].layout.shape, received[array].layout.dtype
+
+    bound = Bound(target.build(name, mesh), mesh, probe)
+    _ = bound.program, bound.as_written  # Tracing is the user's code too.
+    return bound
+
+
+def _check_like_the_drivers(bound: Bound, brief: Brief) -> None:
+    own = [*(item.array for item in bound.inputs), *bound.outputs]
+    if own != list(brief.arrays):
+        here, there = ("; ".join(map(str, arrays)) for arrays in (own, brief.arrays))
+        raise TargetError(f"the target has {here}, but on the driver it has {there}")
+
+
+def _input_parts(bound: Bound, bench: Bench, number: int, item: Input) -> Parts:
+    array, sharding = item.array, bound.sharding(item.array)
+    if item.path:
+        return bench.inputs[array.name].parts
+    if item.values is not None:
+        return parts_of(item.values, sharding)
+    held = list(set(shardings.local_placement(array.shape, sharding).values()))
+    make = functools.partial(generated, array.shape, array.dtype, seed=bench.seed, number=number)
+    return dict(zip(held, bench.at_once(make, held), strict=True))
+
+
+class Session:
+    """Making one calls the target, compares it with the other hosts', and places its inputs."""
+
+    def __init__(self, name: str, mesh: Mesh, bench: Bench) -> None:
+        self._name, self._bench, self._brief = name, bench, bench.brief
+        group = bench.group
+        self._bound = bound = together(group, lambda: _bind(name, mesh, bench.inputs), TargetError)
+        agree(group, bound.fingerprint)
+        bench.agree_on(bound.program)  # A host that differs from the others is named before all are blamed.
+        together(group, lambda: _check_like_the_drivers(bound, self._brief), TargetError)
+        self._exam = Exam(bench, CONSISTENCY if self._brief.why_no_reference else name)
+        self._inputs = []
+        for number, item in enumerate(bound.inputs):
+            array, parts = item.array, _input_parts(bound, bench, number, item)
+            data = self._exam.place(parts, array.shape, bound.sharding(array))
+            self._inputs.append(Result(array.name, data, parts))
+        for note in self._brief.narrowings:
+            bench.ran(note)
+
+    def check(self) -> bool:
+        """Returns whether the function could be launched."""
+        bench, brief = self._bench, self._brief
+        executable = bench.compile(self._bound.program)
+        if not self._exam.inputs_hold(self._inputs):
+            return False
+        for device in bench.devices if brief.why_no_reference else ():
+            bench.judge(self._name, device, Verdict(None, detail=brief.why_no_reference))
+        self._exam.verify(
+            [
+                replace(result, expected=bench.inputs[result.name].parts, atol=limits[0], rtol=limits[1])
+                if (limits := brief.tolerances.get(result.name))
+                else result
+                for result in self._results(self._launch(executable))
+            ]
+        )
+        return True
+
+    def time(self, sampling: Sampling) -> None:
+        bench, bound, exam = self._bench, self._bound, self._exam
+        executable, outputs = bench.compile(bound.as_written), list[Data]()
+        if bound.as_written != bound.program:  # At its own precision, its bits may rightly be others.
+            exam = Exam(bench, CONSISTENCY)
+            exam.verify(self._nan_as_expected(self._results(self._launch(executable))))
+
+        def launch() -> Data:
+            outputs.extend(self._launch(executable))
+            return outputs[0]  # A device has all its outputs at once.
+
+        operation = Operation("function", None, *self._work())
+        for run, _ in enumerate(bench.rounds(sampling.runs, sampling.warmup), start=2):
+            bench.time_steps(operation, launch)
+            exam.verify_repeat(self._results(outputs), run)
+            outputs.clear()
+
+    def _nan_as_expected(self, results: Sequence[Result]) -> list[Result]:
+        known = self._brief.tolerances
+        return [
+            replace(at, expected=self._bench.inputs[at.name].parts, only_nan=True) if at.name in known else at
+            for at in results
+        ]
+
+    def _work(self) -> tuple[float, str]:
+        sharded, inputs = self._bound.sharded, self._bound.inputs
+        if sharded.work is not None:
+            return float(sharded.work), sharded.work_unit
+        elements = math.prod(inputs[0].array.shape) if inputs else 0
+        return (elements, "elements") if elements else (1, "calls")
+
+    def _launch(self, executable: Executable) -> list[Data]:
+        return self._bench.client.execute_replicated(executable, [given.data for given in self._inputs])
+
+    def _results(self, outputs: Sequence[Data]) -> list[Result]:
+        return [
+            Result(array.name, data, None) for array, data in zip(self._bound.outputs, outputs, strict=True)
+        ]

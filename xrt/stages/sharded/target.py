@@ -1,0 +1,124 @@
+"""Imports and calls the user's code, and reports its mistakes with their own traceback."""
+
+import contextlib
+import hashlib
+import importlib
+import inspect
+import re
+import site
+import sys
+import sysconfig
+import traceback
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from jax.sharding import Mesh
+
+from xrt.config.shipped import PACKAGE
+from xrt.stages.sharded.definition import Sharded
+from xrt.wording import unknown
+
+_TARGET = re.compile(r"[^\W\d]\w*(\.[^\W\d]\w*)*:[^\W\d]\w*")
+_LIBRARIES = [
+    Path(str(folder)).resolve()
+    for folder in (PACKAGE, sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())
+]
+
+
+class TargetError(ValueError):
+    """A mistake in the user's code, or in what it returns."""
+
+
+def target_text(value: object) -> str:
+    text = str(value).strip()
+    if not _TARGET.fullmatch(text) or ".py:" in text:
+        raise ValueError(f"expected MODULE:FUNCTION, such as my_module:build, found {value!r}")
+    return text
+
+
+@contextlib.contextmanager
+def users_code(doing: str) -> Iterator[None]:
+    try:
+        yield
+    except TargetError:
+        raise
+    except (Exception, SystemExit) as error:
+        raise TargetError(f"{doing} raised {_described(error)}") from None
+
+
+def load(target: str) -> Callable[[Mesh], Any]:
+    """Looks in the working directory first, as `python -m` does."""
+    module_name, _, name = target.partition(":")
+    if str(Path.cwd()) not in sys.path:
+        sys.path.insert(0, str(Path.cwd()))
+    with users_code(f"importing {module_name}"):
+        try:
+            module = importlib.import_module(module_name)
+        except ModuleNotFoundError as error:
+            if not f"{module_name}.".startswith(f"{error.name}."):
+                raise
+            raise TargetError(
+                f"there is no module {module_name} in the working directory or on the Python path; "
+                "a Ray job needs --working-dir"
+            ) from None
+    if not hasattr(module, name):
+        functions = [item for item, value in vars(module).items() if inspect.isfunction(value)]
+        why = unknown("function", name, functions) if functions else f"no function {name}"
+        raise TargetError(f"{module_name}: {why}")
+    function: Callable[[Mesh], Any] = getattr(module, name)
+    try:
+        inspect.signature(function).bind("mesh")
+    except (TypeError, ValueError):
+        raise TargetError(f"{target} must be a function of one argument, the mesh") from None
+    return function
+
+
+def build(target: str, mesh: Mesh) -> Sharded:
+    function = load(target)
+    with users_code(f"{target}, on the mesh {dict(mesh.shape)},"):
+        built = function(mesh)
+    if not isinstance(built, Sharded):
+        raise TargetError(
+            f"{target} must return xrt.Sharded(fn, inputs, in_specs, out_specs), found {type(built).__name__}"
+        )
+    return built
+
+
+def code_digest(target: str) -> str:
+    """Of the target's module, and of every imported one that is not an installed library."""
+    own = sys.modules[target.partition(":")[0]]
+    digest = hashlib.sha256()
+    for name, module in sorted(sys.modules.items()):
+        path = vars(module).get("__file__") if isinstance(module, ModuleType) else None
+        if path and Path(path).is_file() and (module is own or not _is_library(path)):
+            digest.update(name.encode() + b"\0" + Path(path).read_bytes() + b"\0")
+    return digest.hexdigest()
+
+
+def _is_library(file: str) -> bool:
+    return file.startswith("<") or any(map(Path(file).resolve().is_relative_to, _LIBRARIES))
+
+
+def _described(error: BaseException) -> str:
+    """Paths are relative, since each host may have the working directory in a place of its own."""
+    frames = [
+        frame
+        for frame in traceback.extract_tb(error.__traceback__)
+        if not (frame.filename.startswith("<") or _is_machinery(frame.filename))
+    ]
+    while frames and _is_library(frames[-1].filename) and not all(_is_library(at.filename) for at in frames):
+        frames.pop()
+    said = f"{type(error).__name__}: {error}"
+    if isinstance(error, SyntaxError):
+        said = f"SyntaxError: {error.msg}, in {error.filename}, line {error.lineno}"
+    lines = ["Traceback (most recent call last):\n", *traceback.format_list(frames)] if frames else []
+    return f"{said}\n{''.join(lines)}".strip().replace(f"{Path.cwd()}/", "")
+
+
+def _is_machinery(file: str) -> bool:
+    path = Path(file).resolve()
+    is_jax = bool({"jax", "jaxlib"} & set(path.parts)) and _is_library(file)
+    is_python = path.is_relative_to(_LIBRARIES[1]) and "site-packages" not in path.parts
+    return is_jax or is_python or path.is_relative_to(PACKAGE)
