@@ -2,15 +2,18 @@
 
 import contextlib
 import json
+import os
 import re
 import runpy
 import shlex
+import sys
 
 import faults
+import jax
 import numpy as np
 import pytest
 from benches import group, measure
-from support import ROOT, column, live_gang, on_host
+from support import ROOT, column, finish, live_gang, on_host
 
 import xrt
 from xrt.config.load import load_config
@@ -213,8 +216,28 @@ def test_a_budget_ends_all_hosts_at_the_same_program(flow, tmp_path):
     result = flow.run("fuzz", count=None, budget=1)
     counts = [row["value"] for row in xrt.load_run(tmp_path).metrics.to_pylist() if row["name"] == "programs"]
     assert (result.passed, len(counts), len(set(counts))) == (True, 3, 1)
-    assert column(result.cases, "ran") == [f"programs 0 to {counts[0] - 1:.0f}"]
+    last, left_out = re.match(
+        r"programs 0 to (\d+)(?:.*left out (\d+))?", *column(result.cases, "ran")
+    ).groups(0)
+    assert int(last) + 1 == counts[0] + int(left_out)
     assert json.loads(column(result.cases, "params")[0])["count"] is None
+
+
+def reshard_between_coprime_sides():
+    client, mesh = xrt.get_client(), jax.sharding.Mesh(np.reshape(jax.devices(), (3, 4)), ("x", "y"))
+    whole = np.arange(144, dtype=np.float32).reshape(12, 12)
+    rows = client.transfer_to_device(whole, jax.NamedSharding(mesh, jax.P("x")))
+    columns = client.reshard(rows, jax.NamedSharding(mesh, jax.P(None, ("x", "y"))))
+    for device, shard in client.get_shards(columns).items():
+        at = jax.devices().index(device)
+        assert client.transfer_from_device(shard).tolist() == whole[:, at : at + 1].tolist()
+
+
+def test_the_client_avoids_a_reshard_that_aborts_jax_0_12():
+    script = "import test_checks; test_checks.reshard_between_coprime_sides()"
+    env = {**os.environ, "JAX_NUM_CPU_DEVICES": "12"}
+    ended = finish([sys.executable, "-c", script], cwd=ROOT / "tests", env=env)
+    assert ended.returncode == 0, ended.stderr
 
 
 def test_random_programs_follow_the_seed_and_vary():

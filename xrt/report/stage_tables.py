@@ -105,7 +105,9 @@ def notes(cases: Sequence[Row]) -> Iterator[str]:
         elif case["ran"] and case["params"].get("strategy") == "chunked" and not case["params"]["chunk_size"]:
             yield f"{label}: the search chose {case['ran']}"
     yield from text.grouped_notes("skipped", skipped)
-    yield from dict.fromkeys(at["ran"] for at in cases if at["ran"] and at["kind"] in ("function", "spmd"))
+    yield from dict.fromkeys(
+        at["ran"] for at in cases if at["ran"] and at["kind"] in ("function", "spmd", "fuzz")
+    )
     yield from dict.fromkeys(at["reason"] for at in cases if at["reason"] and at["status"] == "passed")
     timings = [timing for case in cases for timing in case["timings"]]
     for fabric in sorted({at["fabric"] for at in timings if at["fabric"] and not at["share_of_ceiling"]}):

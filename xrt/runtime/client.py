@@ -67,7 +67,7 @@ class ComputationClient(Execution):
         for program in moves.programs(have, want):  # Also on hosts that have no part in it.
             self.announce(program)
         source = data if data.sharding == have.sharding else self.reshard(data, have.sharding)
-        if shardings.device_order(have.sharding) == shardings.device_order(want.sharding):
+        if moves.is_for_the_compiler(have.sharding, want.sharding):
             buffers = self._relayout(self._retyped(source, have), want)
         else:
             buffers = self._exchange(self._retyped(source, have), want)

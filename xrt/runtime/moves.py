@@ -4,7 +4,7 @@ import functools
 import itertools
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from operator import attrgetter
 from typing import Any
@@ -41,11 +41,25 @@ def local_sources(shape: Shape, have: Sharding, want: Sharding) -> dict[Device, 
     return None if None in sources.values() else sources
 
 
+def why_compiler_aborts(sides: Iterable[int]) -> str | None:
+    """It fails a check in `hlo_sharding_util.cc`, as from P("x") to P(None, ("x", "y")) on a 2x3 mesh."""
+    ordered = sorted(sides)
+    if jax.__version_info__[:2] != (0, 12) or not any(b % a for a, b in itertools.pairwise(ordered)):
+        return None
+    return "XLA in JAX 0.12 aborts on some reshards when a mesh's sides do not divide each other"
+
+
+def is_for_the_compiler(have: Sharding, want: Sharding) -> bool:
+    meshes = [sharding.mesh for sharding in (have, want) if isinstance(sharding, NamedSharding)]
+    is_safe = not why_compiler_aborts(side for mesh in meshes for side in mesh.axis_sizes)
+    return is_safe and shardings.device_order(have) == shardings.device_order(want)
+
+
 def programs(have: ArrayType, want: ArrayType) -> list[Program]:
     """What a move within device memory launches."""
     if local_sources(want.shape, have.sharding, want.sharding) is not None:
         return []
-    if shardings.device_order(have.sharding) == shardings.device_order(want.sharding):
+    if is_for_the_compiler(have.sharding, want.sharding):
         return [relayout(have, want)]
     plan = exchange(have, want, carriers(have.sharding, want.sharding))
     return [plan.blanks, plan.program]

@@ -3,17 +3,19 @@
 import itertools
 import sys
 import time
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from xrt.config import values
+from xrt.runtime.moves import why_compiler_aborts
 from xrt.stages.agreement import RefusalError
 from xrt.stages.group import Group
 from xrt.stages.kind import Footprint, Planned, StageKind, param
 from xrt.stages.loop import Bench
 from xrt.stages.sharded.bound import Bound
 from xrt.stages.sharded.exam import Exam
-from xrt.stages.sharded.random_programs import random_program
+from xrt.stages.sharded.random_programs import RandomProgram, random_program
 from xrt.stages.sharded.trials import Computation
 
 _DEFAULT_COUNT = 20
@@ -36,22 +38,29 @@ def programs(params: Fuzz, group: Group, seed: int) -> Iterable[Planned]:
     """With a budget alone, the first few."""
     for number in range(params.first, params.first + (params.count or _DEFAULT_COUNT)):
         made = random_program(group, seed, number)
-        yield Planned(Bound(made.sharded, made.mesh).program)
+        if not why_compiler_aborts(made.mesh.axis_sizes):
+            yield Planned(Bound(made.sharded, made.mesh).program)
 
 
 def run(params: Fuzz, bench: Bench) -> None:
-    began = time.monotonic()
+    began, left_out = time.monotonic(), Counter[str]()
     for done, number in enumerate(itertools.islice(itertools.count(params.first), params.count), start=1):
-        _try(number, bench)
-        bench.note(programs=done)
+        made = random_program(bench.group, bench.seed, number)
+        if why := why_compiler_aborts(made.mesh.axis_sizes):
+            left_out[why] += 1
+        else:
+            _try(made, number, bench)
+        bench.note(programs=done - left_out.total())
         # Clocks differ, so one host's decides for all.
         if params.budget and bench.group.confer(time.monotonic() - began >= params.budget, any):
             break
     bench.ran(f"programs {params.first} to {number}")
+    for why, count in left_out.items():
+        bench.ran(f"left out {count}, since {why}")
 
 
-def _try(number: int, bench: Bench) -> None:
-    made, name = random_program(bench.group, bench.seed, number), f"program {number}"
+def _try(made: RandomProgram, number: int, bench: Bench) -> None:
+    name = f"program {number}"
     stage = f"{{fuzz: {{first: {number}, count: 1, client: {bench.client.name}}}}}"
     replay = f"Replay it on the same {bench.group.size} devices with: seed={bench.seed} 'stages={stage}'"
     print(f"Running {name}. {replay}", file=sys.stderr, flush=True)  # A crash shows the end of this log.

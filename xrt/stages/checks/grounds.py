@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 from jax.sharding import AxisType, Mesh
 
+from xrt.runtime.moves import why_compiler_aborts
 from xrt.runtime.unstable import Device
 from xrt.stages import meshes
 from xrt.stages.group import Group, GroupSize
@@ -38,6 +39,12 @@ def _needs_axes(axes: int) -> Callable[[GroupSize], str | None]:
         return f"{plural(size.devices, 'device')} cannot form a mesh with {axes} axes of 2 or more"
 
     return why_not
+
+
+def _nested_sides(devices: int) -> list[int]:
+    """Two of which one divides the other, if there are such."""
+    short = max(side for side in range(1, math.isqrt(devices) + 1) if devices % side**2 == 0)
+    return [short, devices // short] if short > 1 else _sides(devices, 2)
 
 
 def _needs_hosts(size: GroupSize) -> str | None:
@@ -99,6 +106,10 @@ def _some_hosts(group: Group) -> Mesh:
 LINE = Ground(lambda group: group.mesh)
 GRID = Ground(_wired(2), _needs_axes(2))
 CUBE = Ground(_wired(3), _needs_axes(3))
+NESTED_GRID = Ground(
+    lambda group: meshes.laid_out("x".join(map(str, _nested_sides(group.size))), group),
+    lambda size: GRID.why_not(size) or why_compiler_aborts(_nested_sides(size.devices)),
+)
 EXPLICIT = Ground(_explicit, _needs_axes(2))
 # A line that can be cut into equal groups.
 GROUPED = Ground(LINE.mesh, _needs_axes(2))

@@ -103,7 +103,7 @@ def reshard_1d(s: Scene) -> Sharded:
     return _between_every_pair(s, [P(), X, P(None, "x")])
 
 
-@check("reshard", GRID)
+@check("reshard", grounds.NESTED_GRID)
 def reshard_2d(s: Scene) -> Sharded:
     """between every pair of a matrix's 11 layouts on a 2-D mesh"""
     cuts = ["x", "y", ("x", "y"), ("y", "x")]
