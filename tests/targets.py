@@ -151,3 +151,49 @@ def missing_file(mesh):
 
 def takes_nothing():
     pass
+
+
+def miscounts(mesh):
+    def fn(x):
+        return x * 2, (x > 0).sum() + 1
+
+    return xrt.Sharded(fn, (ROWS,), X, (X, P()), lambda x: (x * 2, x.size), rtol=0.1, atol=2)
+
+
+def cancels(mesh):
+    return xrt.Sharded(lambda x: centred(x).mean(0), (DRAWN,), X, P())
+
+
+def tiny_and_off(mesh):
+    return xrt.Sharded(lambda x: x * 1.01e-9, (DRAWN,), X, X, lambda x: x * 1e-9)
+
+
+def overflows(mesh):
+    rows = (100 * ROWS).astype(np.float16)
+    return xrt.Sharded(lambda x: x.sum(0), (rows,), X, P(), lambda x: x.astype(np.float32).sum(0))
+
+
+def steps_by_a_number(mesh):
+    def fn(weights, rate):
+        return jax.lax.fori_loop(0, 2, lambda _, at: at - rate * at, weights)
+
+    return xrt.Sharded(fn, (DRAWN.update(dtype=jnp.bfloat16), 0.1), (X, P()), X)
+
+
+def wrong_as_timed(mesh):
+    def fn(x):
+        return x + (jax.config.jax_default_matmul_precision != "highest")
+
+    return xrt.Sharded(fn, (ROWS,), X, X)
+
+
+def depends_on_the_mesh(mesh):
+    return xrt.Sharded(lambda x: x / mesh.size, (ROWS,), X, X)
+
+
+def reference_with_other_keys(mesh):
+    return xrt.Sharded(lambda x: {"low": x - 1, "high": x + 1}, (ROWS,), X, X, lambda x: (x - 1, x + 1))
+
+
+def unseeded(mesh):
+    return xrt.Sharded(centred, (np.random.default_rng().random((24, 4)),), X, X)

@@ -181,9 +181,7 @@ def test_two_hosts_that_differ_have_no_majority(pod, flow, tmp_path):
         flow.run("collective", hosts=2, size=512)
     (found,) = findings(tmp_path)
     assert (found["kind"], found["host"]) == ("diverged", None)
-    assert found["message"].startswith(
-        "the program differs between host 0 and host 1, and no side has a majority"
-    )
+    assert found["message"].startswith("host 0 and host 1 differ in the program, and no side has a majority")
 
 
 def test_clients_that_leave_other_bits_fail_validation(pod, flow, tmp_path):

@@ -84,6 +84,12 @@ def test_each_host_gets_only_its_own_rows_of_a_file(flow, tmp_path, monkeypatch)
     [
         ("slightly_off_by_leave", [], ""),
         ("nan_in_both", [], ""),
+        ("cancels", [], ""),
+        ("steps_by_a_number", [], ""),
+        ("tiny_and_off", [*range(6)], "elements differ"),
+        ("miscounts", [*range(6)], "output 1: .* expected 96, found 97"),
+        ("overflows", [*range(6)], "expected 112788.0, found inf"),
+        ("wrong_as_timed", [*range(6)], "expected 1.0, found 2.0"),
         ("slightly_off", [*range(6)], r"at \[\d+, \d\] expected \S+, found \S+"),
         ("forgets_its_psum", [*range(6)], r"at \[0\] expected 1128.0, found 28.0"),
         ("nan_in_the_result", [0], r"at \[0, 0\] expected 1.0, found nan"),
@@ -94,6 +100,28 @@ def test_a_result_is_judged_by_its_reference(flow, tmp_path, name, devices, expe
     assert run(flow, name).passed == (not devices)
     assert column(xrt.load_run(tmp_path).findings, "device") == devices
     assert re.search(expected, "".join(messages(tmp_path)[:1]))
+
+
+def test_when_every_device_is_wrong_the_reference_is_suspected(flow):
+    assert "must not use the mesh's size" in column(run(flow, "depends_on_the_mesh").cases, "ran")[0]
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("reference_with_other_keys", "reference gives output 0 where fn gives output high"),
+        ("unseeded", "the driver differs in the values of input 0"),
+    ],
+)
+def test_a_reference_that_cannot_be_compared_is_bad_input(flow, name, expected):
+    with pytest.raises(xrt.InputError, match=expected):
+        run(flow, name, hosts=1)
+
+
+def test_a_modules_jax_settings_hold_for_its_own_cases_alone(flow):
+    for repeat in range(2):
+        assert flow.run("function", target="wide_target:build", repeat=repeat, **ONCE).passed
+        assert run(flow, "slightly_off_by_leave", repeat=repeat).passed
 
 
 def test_above_the_limit_the_reference_is_skipped_and_the_rest_still_checked(flow, tmp_path):

@@ -75,6 +75,7 @@ READABLE = {
     ),
 }
 UNREADABLE = {
+    "integers that would round": parquet(pa.table({"a": [2**24 + 1], "b": [0.5]})),
     "it is empty": b"",
     "not a .npy, Arrow or Parquet file": b"1,2\n3,4\n",
     "each array of an .npz": b"PK\x03\x04 and so on",

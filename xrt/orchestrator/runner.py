@@ -58,7 +58,7 @@ def _run(config: Config, progress: Progress) -> Run:
                 store.discard()
                 raise
             _stop(store, [Finding("bad_input", str(error))], progress)
-            raise InputError(f"{error} The finished cases are kept in {store.location}.") from None
+            raise InputError(f"{error}\nThe finished cases are kept in {store.location}.") from None
         except (Exception, KeyboardInterrupt, SystemExit) as error:
             _stop(store, _findings_for(error), progress)
     return load_run(store.location)

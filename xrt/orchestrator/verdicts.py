@@ -63,7 +63,7 @@ def _odd_ones(what: str, camps: Mapping[str, Sequence[int]], drivers: str | None
     leaders = [text for text, hosts in camps.items() if len(hosts) == most]
     if len(leaders) > 1 and drivers not in leaders:
         first, second = (numbered("host", camps[text]) for text in leaders[:2])
-        message = f"{what} differs between {first} and {second}, and no side has a majority"
+        message = f"{first} and {second} differ in {what}, and no side has a majority"
         yield Finding("diverged", f"{message}\n{_diff(leaders[0], leaders[1], first, second)}")
         return
     usual = drivers if drivers in leaders else leaders[0]

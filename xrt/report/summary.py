@@ -92,8 +92,12 @@ def _verdict(summary: Row) -> Text:
 def _print_findings(findings: list[Row], console: Console) -> None:
     if findings:
         console.print()
-    kinds_detailed = set()
-    for finding in findings[:_FINDINGS_SHOWN]:
+    kinds_detailed, distinct = set(), defaultdict(list)
+    for finding in {(at["stage"], at["message"]): at for at in findings}.values():  # Both clients may say it.
+        distinct[finding["stage"]].append(finding)
+    share = max(1, _FINDINGS_SHOWN // max(1, len(distinct)))  # No stage's findings crowd out another's.
+    chosen = [finding for own in distinct.values() for finding in own[:share]]
+    for finding in chosen:
         # One traceback of a kind is enough when many hosts fail alike.
         message = finding["message"]
         shown = message.partition("\n")[0] if finding["kind"] in kinds_detailed else message
@@ -101,8 +105,8 @@ def _print_findings(findings: list[Row], console: Console) -> None:
         console.print(
             Text.assemble((finding["kind"], "red"), ": ", shown.replace("\n", "\n    ")), soft_wrap=True
         )
-    if len(findings) > _FINDINGS_SHOWN:
-        console.print(f"... and {len(findings) - _FINDINGS_SHOWN} more in the findings table")
+    if len(findings) > len(chosen):
+        console.print(f"... and {len(findings) - len(chosen)} more in the findings table")
 
 
 def _print_stage(stage: str, cases: list[Row], summary: Row, console: Console) -> None:

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,7 @@ import numpy as np
 from xrt.config import values
 from xrt.runtime.shardings import Shape
 from xrt.stages import meshes
+from xrt.stages.agreement import PROGRAM
 from xrt.stages.arrays import GlobalArray, Layout, Supply
 from xrt.stages.group import Group, GroupSize
 from xrt.stages.kind import Footprint, Planned, Sampling, StageKind, param
@@ -23,6 +24,7 @@ from xrt.stages.sharded.session import Brief, Session
 
 ONE_AXIS = "-1"
 REFERENCE_LIMIT = "256MiB"
+_NOISE_MARGIN = 32
 
 
 def _required_target(value: object) -> str:
@@ -82,34 +84,45 @@ def supply(params: Function, size: GroupSize, seed: int) -> Supply:
         for array in described.inputs
         if (path := described.paths.get(array.name))
     }
-    tolerances, why = {}, None
+    tolerances, why, notes = {}, None, [*described.narrowings]
     if described.reference_bytes > params.reference_limit:
         needed, limit = map(values.format_size, (described.reference_bytes, params.reference_limit))
         why = f"not compared with a reference: its arrays take {needed}, above the reference_limit of {limit}"
     else:
-        expected = rehearsal.current().reference(params.target, _mesh_shape(params, size), seed)
-        for array, wanted in zip(described.outputs, expected, strict=True):
-            arrays[array.name] = whole(array, blocks_of, wanted)
-            tolerances[array.name] = _tolerance(described, wanted)
-    brief = Brief([*described.inputs, *described.outputs], tolerances, why, described.narrowings)
+        reference = rehearsal.current().reference(params.target, _mesh_shape(params, size), seed)
+        for array, wanted, is_noise in zip(
+            described.outputs, reference.outputs, reference.is_noise, strict=True
+        ):
+            arrays[array.name] = whole(replace(array, dtype=wanted.dtype), blocks_of, wanted)
+            atol, rtol = _tolerance(described, wanted) if is_inexact(array.dtype) else (0, 0)
+            if is_noise and described.atol is None:
+                atol = _NOISE_MARGIN * float(np.nanmax(np.abs(wanted)))
+                notes.append(f"{array.name} is only rounding noise, so it may miss by {atol:.3g}")
+            if wanted.size and (wanted != wanted).all():
+                notes.append(f"{array.name} is all NaN in the reference too, which shows little")
+            tolerances[array.name] = atol, rtol
+    values_seen = {what: text for what, text in described.fingerprint.items() if what != PROGRAM}
+    brief = Brief([*described.inputs, *described.outputs], tolerances, why, notes, values_seen)
     return Supply(arrays, brief, described.fingerprint)
 
 
 def _tolerance(described: rehearsal.Description, expected: np.ndarray) -> tuple[float, float]:
-    rtol = described.default_rtol * is_inexact(expected.dtype) if described.rtol is None else described.rtol
+    rtol = described.default_rtol if described.rtol is None else described.rtol
     return rtol * typical_size(expected) if described.atol is None else described.atol, rtol
 
 
 def programs(params: Function, group: Group, seed: int) -> list[Planned]:
     mesh = meshes.laid_out(params.mesh, group)
-    bound = Bound(target.build(params.target, mesh), mesh)
-    return [Planned(program) for program in dict.fromkeys([bound.program, bound.as_written])]
+    with target.own_settings(params.target):
+        bound = Bound(target.build(params.target, mesh), mesh)
+        return [Planned(program) for program in dict.fromkeys([bound.program, bound.as_written])]
 
 
 def run(params: Function, bench: Bench) -> None:
-    session = Session(params.target, meshes.laid_out(params.mesh, bench.group), bench)
-    if session.check() and params.runs:
-        session.time(params)
+    with target.own_settings(params.target):
+        session = Session(params.target, meshes.laid_out(params.mesh, bench.group), bench)
+        if session.check() and params.runs:
+            session.time(params)
 
 
 KIND = StageKind(

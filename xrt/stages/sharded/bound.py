@@ -20,7 +20,7 @@ from xrt.runtime.shardings import Shape
 from xrt.stages.agreement import digest
 from xrt.stages.sharded.bits import raw
 from xrt.stages.sharded.definition import Sharded
-from xrt.stages.sharded.dtypes import fitted, narrowed
+from xrt.stages.sharded.dtypes import MisfitError, fitted, narrowed
 from xrt.stages.sharded.files import open_array
 from xrt.stages.sharded.target import TargetError, users_code
 from xrt.wording import plural
@@ -52,6 +52,11 @@ class Input:
     given_dtype: np.dtype[Any]
     values: np.ndarray | None = None
     path: str | None = None
+    is_weak: bool = False  # A Python number, which takes on the dtype of what it meets.
+
+    @property
+    def spec(self) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(self.array.shape, self.array.dtype, weak_type=self.is_weak)
 
 
 def probe_file(name: str, path: str) -> tuple[Shape, np.dtype[Any]]:
@@ -74,10 +79,13 @@ class Bound:
         ]
 
     @cached_property
-    def outputs(self) -> list[Array]:
+    def _result(self) -> Any:
         with self._tracing("highest"):
-            result = jax.eval_shape(self._fresh_function(), *self._specs)
-        named, tree = jax.tree.flatten_with_path(_as_tuple(result))
+            return jax.eval_shape(self._fresh_function(), *self._specs)
+
+    @cached_property
+    def outputs(self) -> list[Array]:
+        named, tree = jax.tree.flatten_with_path(_as_tuple(self._result))
         if not named:
             raise TargetError("fn returns no array, so there is nothing to check")
         specs = _specs("out_specs", self.sharded.out_specs, tree, "outputs")
@@ -112,11 +120,14 @@ class Bound:
         }
 
     def check_shapes(self, result: Any, source: str) -> None:
-        leaves = jax.tree.leaves(result)
+        leaves = jax.tree.leaves_with_path(result)
         if len(leaves) != len(self.outputs):
             gives = plural(len(leaves), "array")
             raise TargetError(f"{source} gives {gives}, and fn gives {len(self.outputs)}")
-        for leaf, output in zip(leaves, self.outputs, strict=True):
+        paths = [path for path, _ in jax.tree.leaves_with_path(self._result)]
+        for (path, leaf), own_path, output in zip(leaves, paths, self.outputs, strict=True):
+            if _keys(path) != _keys(own_path):  # JAX sorts a dict, so position would pair the wrong arrays.
+                raise TargetError(f"{source} gives {_name('output', path)} where fn gives {output.name}")
             if np.shape(leaf) != output.shape:
                 raise TargetError(
                     f"{source} gives {output.name} the shape {list(np.shape(leaf))}, "
@@ -127,14 +138,13 @@ class Bound:
         """A reference's result, as one array for each output."""
         self.check_shapes(result, source)
         return [
-            fitted(f"{output.name} of {source}", np.asarray(leaf), output.dtype)
+            _as_expected(f"{output.name} of {source}", np.asarray(leaf), output.dtype)
             for leaf, output in zip(jax.tree.leaves(result), self.outputs, strict=True)
         ]
 
     @property
     def _specs(self) -> list[jax.ShapeDtypeStruct]:
-        arrays = [item.array for item in self.inputs]
-        return [jax.ShapeDtypeStruct(at.shape, at.dtype, sharding=self.sharding(at)) for at in arrays]
+        return [item.spec.update(sharding=self.sharding(item.array)) for item in self.inputs]
 
     def _fresh_function(self) -> Callable[..., Any]:
         """A new one each time, since JAX would reuse the trace of an old one."""
@@ -175,6 +185,8 @@ class Bound:
                 f"found {type(leaf).__name__}"
             )
         array = self._checked(Array(name, shape, narrowed(dtype), spec))
+        if type(leaf) in (int, float, complex):
+            return Input(array, array.dtype, fitted(name, np.asarray(leaf), array.dtype), is_weak=True)
         return Input(array, dtype, None if values is None else fitted(name, values, array.dtype), path)
 
     def _checked(self, array: Array) -> Array:
@@ -184,6 +196,17 @@ class Bound:
             raise TargetError(str(error)) from None
         _check_spec(array, self.mesh)
         return array
+
+
+def _as_expected(name: str, values: np.ndarray, dtype: np.dtype[Any]) -> np.ndarray:
+    try:
+        return fitted(name, values, dtype)
+    except MisfitError:  # Then the function overflows, which is a wrong result and not bad input.
+        return values
+
+
+def _keys(path: Sequence[Any]) -> list[Any]:
+    return [step.key for step in path if isinstance(step, jax.tree_util.DictKey)]
 
 
 def _check_fields(sharded: Sharded) -> None:

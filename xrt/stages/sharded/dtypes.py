@@ -30,6 +30,10 @@ def is_inexact(dtype: np.dtype[Any]) -> bool:
     return bool(jnp.issubdtype(dtype, jnp.inexact))
 
 
+class MisfitError(TargetError):
+    """A number that a dtype cannot hold."""
+
+
 def fitted(name: str, values: np.ndarray, dtype: np.dtype[Any]) -> np.ndarray:
     """Floats may round. Any other change of a value is refused."""
     if values.dtype == dtype:
@@ -40,7 +44,7 @@ def fitted(name: str, values: np.ndarray, dtype: np.dtype[Any]) -> np.ndarray:
         cast = values.astype(dtype)
         changed = np.isfinite(values) & ~np.isfinite(cast) if is_inexact(dtype) else cast != values
     if changed.any():
-        raise TargetError(f"{name} holds {values[changed].flat[0]!s}, which does not fit {dtype}")
+        raise MisfitError(f"{name} holds {values[changed].flat[0]!s}, which does not fit {dtype}")
     return cast
 
 

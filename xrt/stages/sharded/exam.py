@@ -67,8 +67,8 @@ class Exam:
                     self._fail(device, f"{given.name} was wrong before its use; {place}{hint}")
         return bool(self._bench.group.confer(is_right, all))
 
-    def verify(self, results: Sequence[Result]) -> None:
-        """Against what is expected, and against each shard's replicas."""
+    def verify(self, results: Sequence[Result]) -> bool:
+        """Against what is expected, and against each shard's replicas. Says if any device here is right."""
         group, replicas = self._bench.group, []
         verdicts: dict[Device, list[Verdict]] = {}
         bits = {device: hashlib.sha256() for device in self._bench.devices}
@@ -90,6 +90,7 @@ class Exam:
             detail = details[0] and self._reword(details[0])
             verdict = Verdict(not detail, max(errors, default=None), detail, digest(bits[device].digest()))
             self._bench.judge(self._check, device, verdict)
+        return any(all(at.passed for at in own) for own in verdicts.values())
 
     def verify_repeat(self, results: Sequence[Result], run: int) -> None:
         """A later run of the program whose results `verify` saw last must give the same bits."""
@@ -117,7 +118,7 @@ def _judged(result: Result, part: Index, found: np.ndarray) -> Verdict:
         index = global_index(int(is_nan.argmax()), found.shape, origin_of(part))
         return Verdict(False, detail=f"{result.name}: at {index} expected a number, found nan")
     expected = Expected(result.expected[part], origin_of(part), allows_nan=True)
-    verdict = compare(found, expected, result.atol, result.rtol)
+    verdict = compare(found.astype(expected.values.dtype, copy=False), expected, result.atol, result.rtol)
     if verdict.passed:
         return verdict
     return replace(verdict, detail=f"{result.name}: {verdict.detail}{_misplaced(found, result)}")

@@ -37,6 +37,12 @@ class Description:
     reference_bytes: int
 
 
+@dataclass(frozen=True)
+class Reference:
+    outputs: Sequence[np.ndarray]
+    is_noise: Sequence[bool]
+
+
 class Rehearsals:
     """Each target has a process of its own, so what one imports is not counted among another's code."""
 
@@ -54,9 +60,9 @@ class Rehearsals:
         described: Description = self._ask("describe", target, mesh, mesh, reference_limit)
         return described
 
-    def reference(self, target: str, mesh: Shape, seed: int) -> list[np.ndarray]:
+    def reference(self, target: str, mesh: Shape, seed: int) -> Reference:
         path = self._ask("reference", target, mesh, mesh, seed, self._scratch())
-        expected: list[np.ndarray] = pickle.loads(Path(path).read_bytes())
+        expected: Reference = pickle.loads(Path(path).read_bytes())
         return expected
 
     def _ask(self, task: str, target: str, mesh: Shape, *arguments: object) -> Any:

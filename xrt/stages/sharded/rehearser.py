@@ -17,12 +17,13 @@ from xrt.stages.agreement import PROGRAM, program_text
 from xrt.stages.meshes import AXES
 from xrt.stages.sharded import files, target
 from xrt.stages.sharded.bound import Bound, Input
-from xrt.stages.sharded.dtypes import default_rtol
+from xrt.stages.sharded.dtypes import default_rtol, is_inexact, typical_size
 from xrt.stages.sharded.generated import generated
-from xrt.stages.sharded.rehearsal import Description
+from xrt.stages.sharded.rehearsal import Description, Reference
 from xrt.stages.sharded.target import TargetError, users_code
 
 _ON_ONE_DEVICE = "the default reference, which is the target on a mesh of one device,"
+_SMALL = 1e-3  # Only an output that is smaller is tried for noise, which takes a second reference.
 _digest_once = functools.cache(files.file_digest)
 
 
@@ -62,7 +63,7 @@ def describe(name: str, mesh: Shape, reference_limit: int) -> Description:
         reference_bytes=size,
     )
     if sharded.reference is None and size <= reference_limit:  # Most of its mistakes show without running it.
-        specs = [jax.ShapeDtypeStruct(array.shape, array.dtype) for array in inputs]
+        specs = [item.spec for item in bound.inputs]
         bound.check_shapes(_on_one_device(name, bound, specs, run=False), _ON_ONE_DEVICE)
     return described
 
@@ -76,22 +77,46 @@ def reference(name: str, mesh: Shape, seed: int, folder: str) -> str:
     path = Path(folder) / key
     if not path.exists():
         inputs = [_whole(item, seed, number) for number, item in enumerate(bound.inputs)]
-        if own is None:
-            expected = bound.expected(_on_one_device(name, bound, inputs, run=True), _ON_ONE_DEVICE)
-        else:
-            with users_code("reference"):
-                result = own(*bound.arguments(inputs))
-            expected = bound.expected(result, "reference")
-        path.write_bytes(pickle.dumps(expected))
+        expected = _expected(name, bound, inputs)
+        path.write_bytes(pickle.dumps(Reference(expected, _noise(name, bound, seed, expected))))
     return str(path)
 
 
-def _whole(item: Input, seed: int, number: int) -> np.ndarray:
+def _expected(name: str, bound: Bound, inputs: list[Any]) -> list[np.ndarray]:
+    if bound.sharded.reference is None:
+        return bound.expected(_on_one_device(name, bound, inputs, run=True), _ON_ONE_DEVICE)
+    with users_code("reference"):
+        result = bound.sharded.reference(*bound.arguments(inputs))
+    return bound.expected(result, "reference")
+
+
+def _noise(name: str, bound: Bound, seed: int, expected: list[np.ndarray]) -> list[bool]:
+    """Which outputs are nothing but rounding, as the gradient of a bias that cancels is.
+
+    Those change wholly when each float32 input moves to a neighbouring value.
+    """
+    sizes = [typical_size(output) * is_inexact(output.dtype) for output in expected]
+    if not any(0 < size < _SMALL for size in sizes):
+        return [False] * len(expected)
+    rolls, inputs = np.random.default_rng(seed), []
+    for number, item in enumerate(bound.inputs):
+        values = _whole(item, seed, number)
+        if isinstance(values, np.ndarray) and values.dtype == np.float32:
+            away = rolls.integers(0, 2, values.shape, np.int8) * np.float32(2)  # Towards zero, or from it.
+            values = np.nextafter(values, values * away)
+        inputs.append(values)
+    return [
+        0 < size < _SMALL and float(np.median(np.abs(again - first))) > size / 10
+        for size, first, again in zip(sizes, expected, _expected(name, bound, inputs), strict=True)
+    ]
+
+
+def _whole(item: Input, seed: int, number: int) -> Any:
     shape, dtype = item.array.shape, item.array.dtype
     if item.path:
         return files.read_whole(item.path, shape, dtype)
     if item.values is not None:
-        return item.values.copy()  # A reference may write to it.
+        return item.values.item() if item.is_weak else item.values.copy()  # A reference may write to it.
     return generated(shape, dtype, tuple((0, size) for size in shape), seed, number)
 
 

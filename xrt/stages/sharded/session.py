@@ -26,6 +26,8 @@ from xrt.stages.sharded.target import TargetError
 
 # The check of what has no reference: no NaN, equal replicas, and the same bits in every run.
 CONSISTENCY = "consistency"
+_ALL_WRONG = "Every device is wrong, so look first at the function, its reference and its tolerance."
+_DEFAULT_REFERENCE = "The default reference is the target on one device: fn must not use the mesh's size."
 
 
 @dataclass(frozen=True)
@@ -35,7 +37,8 @@ class Brief:
     arrays: Sequence[Array]
     tolerances: Mapping[str, tuple[float, float]]  # The atol and rtol of each output that has a reference.
     why_no_reference: str | None
-    narrowings: Sequence[str]
+    notes: Sequence[str]
+    fingerprint: Mapping[str, str]  # Of the inputs that the reference had.
 
 
 def _bind(name: str, mesh: Mesh, received: Mapping[str, LocalParts]) -> Bound:
@@ -54,6 +57,11 @@ def _check_like_the_drivers(bound: Bound, brief: Brief) -> None:
     if own != list(brief.arrays):
         here, there = ("; ".join(map(str, arrays)) for arrays in (own, brief.arrays))
         raise TargetError(f"the target has {here}, but on the driver it has {there}")
+    for what, text in bound.fingerprint.items():
+        if text != brief.fingerprint.get(what):
+            raise TargetError(
+                f"the driver differs in {what}, and so would the reference; seed your random numbers"
+            )
 
 
 def _input_parts(bound: Bound, bench: Bench, number: int, item: Input) -> Parts:
@@ -83,7 +91,7 @@ class Session:
             array, parts = item.array, _input_parts(bound, bench, number, item)
             data = self._exam.place(parts, array.shape, bound.sharding(array))
             self._inputs.append(Result(array.name, data, parts))
-        for note in self._brief.narrowings:
+        for note in self._brief.notes:
             bench.ran(note)
 
     def check(self) -> bool:
@@ -94,22 +102,19 @@ class Session:
             return False
         for device in bench.devices if brief.why_no_reference else ():
             bench.judge(self._name, device, Verdict(None, detail=brief.why_no_reference))
-        self._exam.verify(
-            [
-                replace(result, expected=bench.inputs[result.name].parts, atol=limits[0], rtol=limits[1])
-                if (limits := brief.tolerances.get(result.name))
-                else result
-                for result in self._results(self._launch(executable))
-            ]
-        )
+        is_any_right = self._exam.verify(self._with_reference(self._launch(executable)))
+        if not bench.group.confer(is_any_right, any) and brief.tolerances:
+            bench.ran(_ALL_WRONG if self._bound.sharded.reference else f"{_ALL_WRONG} {_DEFAULT_REFERENCE}")
         return True
 
     def time(self, sampling: Sampling) -> None:
         bench, bound, exam = self._bench, self._bound, self._exam
         executable, outputs = bench.compile(bound.as_written), list[Data]()
         if bound.as_written != bound.program:  # At its own precision, its bits may rightly be others.
-            exam = Exam(bench, CONSISTENCY)
-            exam.verify(self._nan_as_expected(self._results(self._launch(executable))))
+            results = self._with_reference(self._launch(executable))
+            if bench.group.wiring.is_tpu:  # No tolerance is known for its rounding to bfloat16.
+                exam, results = Exam(bench, CONSISTENCY), [replace(at, only_nan=True) for at in results]
+            exam.verify(results)
 
         def launch() -> Data:
             outputs.extend(self._launch(executable))
@@ -121,11 +126,12 @@ class Session:
             exam.verify_repeat(self._results(outputs), run)
             outputs.clear()
 
-    def _nan_as_expected(self, results: Sequence[Result]) -> list[Result]:
-        known = self._brief.tolerances
+    def _with_reference(self, outputs: Sequence[Data]) -> list[Result]:
         return [
-            replace(at, expected=self._bench.inputs[at.name].parts, only_nan=True) if at.name in known else at
-            for at in results
+            replace(result, expected=self._bench.inputs[result.name].parts, atol=limits[0], rtol=limits[1])
+            if (limits := self._brief.tolerances.get(result.name))
+            else result
+            for result in self._results(outputs)
         ]
 
     def _work(self) -> tuple[float, str]:

@@ -77,6 +77,12 @@ def _as_array(batch: pa.RecordBatch, first_row: int) -> np.ndarray:
     for (name, _), column in zip(named, columns, strict=True):
         if column.ndim > 1:
             raise ValueError(f"column '{name}' holds lists, so it must be the only column")
+    is_mixed = any(column.dtype.kind == "f" for column in columns)
+    for (name, _), column in zip(named, columns, strict=True):
+        if is_mixed and column.dtype.kind in "iu" and (column.astype(np.float32) != column).any():
+            raise ValueError(
+                f"column '{name}' has integers that would round as float32, beside columns of floats"
+            )
     return np.stack(columns, axis=1)
 
 

@@ -14,6 +14,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+import jax
 from jax.sharding import Mesh
 
 from xrt.config.shipped import PACKAGE
@@ -25,6 +26,7 @@ _LIBRARIES = [
     Path(str(folder)).resolve()
     for folder in (PACKAGE, sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())
 ]
+_settings: dict[str, dict[str, Any]] = {}
 
 
 class TargetError(ValueError):
@@ -46,6 +48,20 @@ def users_code(doing: str) -> Iterator[None]:
         raise
     except (Exception, SystemExit) as error:
         raise TargetError(f"{doing} raised {_described(error)}") from None
+
+
+@contextlib.contextmanager
+def own_settings(target: str) -> Iterator[None]:
+    """What a module sets in `jax.config`, such as 64-bit mode, holds in each of its cases and in no other."""
+    module, before = target.partition(":")[0], dict(jax.config.values)
+    for name, value in _settings.get(module, {}).items():
+        jax.config.update(name, value)
+    try:
+        yield
+    finally:
+        _settings[module] = {name: at for name, at in jax.config.values.items() if before.get(name, at) != at}
+        for name in _settings[module]:
+            jax.config.update(name, before[name])
 
 
 def load(target: str) -> Callable[[Mesh], Any]:
