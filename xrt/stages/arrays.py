@@ -77,6 +77,10 @@ class Supply:
     fingerprint: Mapping[str, str] = field(default_factory=dict)
 
 
+def all_of(shape: Shape) -> Index:
+    return tuple((0, size) for size in shape)
+
+
 def origin_of(index: Index) -> tuple[int, ...]:
     return tuple(start for start, _ in index)
 

@@ -10,7 +10,7 @@ from jax import lax
 from jax.sharding import PartitionSpec as P
 
 from xrt.stages.checks.grounds import CUBE, GRID, GROUPED
-from xrt.stages.checks.scene import WIDTH, Scene, check
+from xrt.stages.checks.scene import WIDTH, Scene, check, ring
 from xrt.stages.meshes import prime_factors
 from xrt.stages.sharded.definition import Sharded
 
@@ -77,8 +77,8 @@ def all_to_all(s: Scene) -> Sharded:
 @check("collective smoke", per_device=True)
 def ppermute(s: Scene) -> Sharded:
     """each block moves one step round the ring"""
-    x, ring = s.distinct(2 * s.n, WIDTH), [(rank, (rank + 1) % s.n) for rank in range(s.n)]
-    return Sharded(lambda x: lax.ppermute(x, "x", ring), [x], X, X, lambda x: np.roll(x, 2, 0))
+    x = s.distinct(2 * s.n, WIDTH)
+    return Sharded(lambda x: lax.ppermute(x, "x", ring(s.n)), [x], X, X, lambda x: np.roll(x, 2, 0))
 
 
 @check("collective", per_device=True)
@@ -187,7 +187,7 @@ def all_to_all_over_axis(s: Scene) -> Sharded:
 @check("collective mesh", GRID, per_device=True)
 def ppermute_over_axes(s: Scene) -> Sharded:
     """blocks move down the mesh, then across it"""
-    down, across = ([(rank, (rank + 1) % side) for rank in range(side)] for side in s.sides)
+    down, across = map(ring, s.sides)
 
     def fn(x: Any) -> Any:
         return lax.ppermute(lax.ppermute(x, "x", down), "y", across)

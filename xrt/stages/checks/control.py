@@ -7,7 +7,7 @@ import numpy as np
 from jax import lax
 from jax.sharding import PartitionSpec as P
 
-from xrt.stages.checks.scene import WIDTH, Scene, check
+from xrt.stages.checks.scene import WIDTH, Scene, check, ring
 from xrt.stages.sharded.definition import Sharded
 
 X = P("x")
@@ -16,12 +16,12 @@ X = P("x")
 @check("control", per_device=True)
 def while_around_psum(s: Scene) -> Sharded:
     """a loop goes on until a sum over all devices says stop"""
-    x, ring = np.abs(s.small(s.n, WIDTH)), [(rank, (rank + 1) % s.n) for rank in range(s.n)]
+    x = np.abs(s.small(s.n, WIDTH))
     goal = 5 * float(x.sum())
 
     def fn(x: Any) -> Any:
         return lax.while_loop(
-            lambda x: lax.psum(x.sum(), "x") < goal, lambda x: x + lax.ppermute(x, "x", ring), x
+            lambda x: lax.psum(x.sum(), "x") < goal, lambda x: x + lax.ppermute(x, "x", ring(s.n)), x
         )
 
     def reference(x: Any) -> Any:

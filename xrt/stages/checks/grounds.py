@@ -28,8 +28,8 @@ def _sides(devices: int, axes: int) -> list[int]:
     return sorted(sides)
 
 
-def _wired(axes: int) -> Callable[[Group], Mesh]:
-    return lambda group: meshes.laid_out("x".join(map(str, _sides(group.size, axes))), group)
+def _wired(group: Group, sides: Sequence[int]) -> Mesh:
+    return meshes.laid_out("x".join(map(str, sides)), group)
 
 
 def _needs_axes(axes: int) -> Callable[[GroupSize], str | None]:
@@ -83,7 +83,7 @@ def _interleaved(group: Group) -> Mesh:
 
 
 def _explicit(group: Group) -> Mesh:
-    grid = _wired(2)(group)
+    grid = GRID.mesh(group)
     return Mesh(grid.devices, grid.axis_names, axis_types=(AxisType.Explicit,) * 2)
 
 
@@ -104,10 +104,10 @@ def _some_hosts(group: Group) -> Mesh:
 
 
 LINE = Ground(lambda group: group.mesh)
-GRID = Ground(_wired(2), _needs_axes(2))
-CUBE = Ground(_wired(3), _needs_axes(3))
+GRID = Ground(lambda group: _wired(group, _sides(group.size, 2)), _needs_axes(2))
+CUBE = Ground(lambda group: _wired(group, _sides(group.size, 3)), _needs_axes(3))
 NESTED_GRID = Ground(
-    lambda group: meshes.laid_out("x".join(map(str, _nested_sides(group.size))), group),
+    lambda group: _wired(group, _nested_sides(group.size)),
     lambda size: GRID.why_not(size) or why_compiler_aborts(_nested_sides(size.devices)),
 )
 EXPLICIT = Ground(_explicit, _needs_axes(2))

@@ -10,7 +10,7 @@ from jax import lax
 from jax.sharding import PartitionSpec as P
 
 from xrt.stages.checks.grounds import CUBE, GRID
-from xrt.stages.checks.scene import WIDTH, Scene, check
+from xrt.stages.checks.scene import WIDTH, Scene, check, ring
 from xrt.stages.sharded.definition import Sharded
 
 X, COLUMNS, XY = P("x"), P(None, "x"), P("x", "y")
@@ -72,13 +72,12 @@ def matmul_batched(s: Scene) -> Sharded:
 @check("matmul control", per_device=True)
 def matmul_ring(s: Scene) -> Sharded:
     """blocks of one operand pass round a ring, as in a collective matmul"""
-    ring = [(rank, (rank - 1) % s.n) for rank in range(s.n)]
 
     def fn(a: Any, b: Any) -> Any:
         def step(turn: Any, carried: Any) -> Any:
             total, block = carried
             own = lax.dynamic_slice_in_dim(a, (lax.axis_index("x") + turn) % s.n, 1, 1)
-            return total + own @ block, lax.ppermute(block, "x", ring)
+            return total + own @ block, lax.ppermute(block, "x", ring(s.n, -1))
 
         return lax.fori_loop(0, s.n, step, (jnp.zeros((1, WIDTH)), b))[0]
 

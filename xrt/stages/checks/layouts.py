@@ -12,7 +12,7 @@ from jax.sharding import PartitionSpec as P
 from xrt.runtime.shardings import on_device
 from xrt.stages.checks import grounds
 from xrt.stages.checks.grounds import CUBE, GRID, line_of
-from xrt.stages.checks.scene import WIDTH, Scene, check
+from xrt.stages.checks.scene import WIDTH, Scene, check, ring
 from xrt.stages.sharded.definition import Sharded
 from xrt.stages.sharded.trials import Journey, place_process_local
 
@@ -21,10 +21,9 @@ X = P("x")
 
 def _tour(s: Scene) -> Sharded:
     """A sum, a gather and a shift. The last two go wrong if any device mistakes its place."""
-    ring = [(rank, (rank + 1) % s.n) for rank in range(s.n)]
 
     def fn(x: Any) -> Any:
-        return lax.psum(x[0], "x"), lax.all_gather(x[0], "x"), lax.ppermute(x, "x", ring)
+        return lax.psum(x[0], "x"), lax.all_gather(x[0], "x"), lax.ppermute(x, "x", ring(s.n))
 
     return Sharded(
         fn, [s.small(s.n, WIDTH, bound=999)], X, (P(), P(), X), lambda x: (x.sum(0), x, np.roll(x, 1, 0))

@@ -8,7 +8,7 @@ import numpy as np
 from jax import lax
 from jax.sharding import PartitionSpec as P
 
-from xrt.stages.checks.scene import WIDTH, Scene, check
+from xrt.stages.checks.scene import WIDTH, Scene, check, ring
 from xrt.stages.sharded.definition import Sharded
 
 X = P("x")
@@ -18,13 +18,11 @@ _EXP_ULPS = 256
 
 
 def _sum_and_moves(s: Scene, x: np.ndarray, *, sums: bool = True) -> Sharded:
-    ring = [(rank, (rank + 1) % s.n) for rank in range(s.n)]
-
     def fn(x: Any) -> Any:
         moved = (
             lax.all_gather(x[0], "x"),
             lax.all_to_all(x, "x", 1, 0, tiled=True),
-            lax.ppermute(x, "x", ring),
+            lax.ppermute(x, "x", ring(s.n)),
         )
         return (*moved, lax.psum(x[0], "x") if sums else None)
 

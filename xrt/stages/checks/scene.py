@@ -22,6 +22,11 @@ from xrt.stages.sharded.trials import Computation, Journey, Place, place_parts
 WIDTH = 8
 
 
+def ring(count: int, step: int = 1) -> list[tuple[int, int]]:
+    """For `ppermute`: each rank sends to the one that many places on."""
+    return [(rank, (rank + step) % count) for rank in range(count)]
+
+
 class Scene:
     def __init__(self, mesh: Mesh, seed: list[int]) -> None:
         self.mesh, self.n, self.sides = mesh, mesh.size, mesh.devices.shape

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from xrt.runtime.shardings import Index, Shape, slices
-from xrt.stages.arrays import Block, origin_of
+from xrt.stages.arrays import Block, all_of, origin_of
 
 BLOCK_BYTES = 16 * 2**20
 
@@ -15,10 +15,10 @@ BLOCK_BYTES = 16 * 2**20
 def boxes(shape: Shape, most: int) -> Iterator[Index]:
     """Each has up to `most` elements, and is one run of the flattened array."""
     if math.prod(shape) <= most:
-        yield tuple((0, size) for size in shape)
+        yield all_of(shape)
         return
     axis = next(axis for axis in range(len(shape)) if math.prod(shape[axis + 1 :]) <= most)
-    step, rest = most // math.prod(shape[axis + 1 :]), [(0, size) for size in shape[axis + 1 :]]
+    step, rest = most // math.prod(shape[axis + 1 :]), all_of(shape[axis + 1 :])
     for leading in itertools.product(*map(range, shape[:axis])):
         for start in range(0, shape[axis], step):
             yield (*((at, at + 1) for at in leading), (start, min(start + step, shape[axis])), *rest)

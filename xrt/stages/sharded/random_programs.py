@@ -11,6 +11,7 @@ from jax.sharding import Mesh, PartitionSpec
 from xrt.runtime.data import written
 from xrt.runtime.shardings import Shape
 from xrt.stages import meshes
+from xrt.stages.arrays import all_of
 from xrt.stages.group import Group
 from xrt.stages.sharded.definition import Sharded
 from xrt.stages.sharded.generated import generated
@@ -35,8 +36,7 @@ def random_program(group: Group, seed: int, number: int) -> RandomProgram:
     specs: list[PartitionSpec] = []
 
     def new_input(shape: Shape) -> str:
-        whole = tuple((0, size) for size in shape)
-        drawn = generated(shape, np.dtype(np.int32), whole, rolls.getrandbits(32), 0)
+        drawn = generated(shape, np.dtype(np.int32), all_of(shape), rolls.getrandbits(32), 0)
         inputs.append((drawn % (2 * LARGEST + 1) - LARGEST).astype(dtype))
         specs.append(dice.spec(len(shape), shape))
         return f"{written(shape, dtype)} {specs[-1]}"

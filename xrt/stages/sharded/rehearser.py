@@ -14,6 +14,7 @@ from jax.sharding import Mesh
 
 from xrt.runtime.shardings import Shape
 from xrt.stages.agreement import PROGRAM, program_text
+from xrt.stages.arrays import all_of
 from xrt.stages.meshes import AXES
 from xrt.stages.sharded import files, target
 from xrt.stages.sharded.bound import Bound, Input
@@ -117,7 +118,7 @@ def _whole(item: Input, seed: int, number: int) -> Any:
         return files.read_whole(item.path, shape, dtype)
     if item.values is not None:
         return item.values.item() if item.is_weak else item.values.copy()  # A reference may write to it.
-    return generated(shape, dtype, tuple((0, size) for size in shape), seed, number)
+    return generated(shape, dtype, all_of(shape), seed, number)
 
 
 def _on_one_device(name: str, bound: Bound, inputs: list[Any], *, run: bool) -> Any:
