@@ -195,5 +195,9 @@ def reference_with_other_keys(mesh):
     return xrt.Sharded(lambda x: {"low": x - 1, "high": x + 1}, (ROWS,), X, X, lambda x: (x - 1, x + 1))
 
 
+def rounds_otherwise_on_the_driver(mesh):
+    return xrt.Sharded(centred, (ROWS if jax.process_count() > 1 else np.nextafter(ROWS, 0),), X, X)
+
+
 def unseeded(mesh):
     return xrt.Sharded(centred, (np.random.default_rng().random((24, 4)),), X, X)

@@ -118,6 +118,14 @@ def test_a_reference_that_cannot_be_compared_is_bad_input(flow, name, expected):
         run(flow, name, hosts=1)
 
 
+def test_a_driver_whose_inputs_differ_in_the_last_bit_is_noted_and_passes(flow):
+    result = run(flow, "rounds_otherwise_on_the_driver")
+    assert (result.passed, column(result.cases, "ran")) == (
+        True,
+        ["the driver differs in the values of input 0"],
+    )
+
+
 def test_a_modules_jax_settings_hold_for_its_own_cases_alone(flow):
     for repeat in range(2):
         assert flow.run("function", target="wide_target:build", repeat=repeat, **ONCE).passed

@@ -13,7 +13,7 @@ from xrt.runtime import shardings
 from xrt.runtime.data import Data
 from xrt.runtime.executable import Executable
 from xrt.runtime.shardings import Shape
-from xrt.stages.agreement import agree, together
+from xrt.stages.agreement import MistakeError, agree, together
 from xrt.stages.arrays import LocalParts
 from xrt.stages.compare import Verdict
 from xrt.stages.kind import Sampling
@@ -57,11 +57,6 @@ def _check_like_the_drivers(bound: Bound, brief: Brief) -> None:
     if own != list(brief.arrays):
         here, there = ("; ".join(map(str, arrays)) for arrays in (own, brief.arrays))
         raise TargetError(f"the target has {here}, but on the driver it has {there}")
-    for what, text in bound.fingerprint.items():
-        if text != brief.fingerprint.get(what):
-            raise TargetError(
-                f"the driver differs in {what}, and so would the reference; seed your random numbers"
-            )
 
 
 def _input_parts(bound: Bound, bench: Bench, number: int, item: Input) -> Parts:
@@ -103,7 +98,15 @@ class Session:
         for device in bench.devices if brief.why_no_reference else ():
             bench.judge(self._name, device, Verdict(None, detail=brief.why_no_reference))
         is_any_right = self._exam.verify(self._with_reference(self._launch(executable)))
-        if not bench.group.confer(is_any_right, any) and brief.tolerances:
+        is_all_wrong = not bench.group.confer(is_any_right, any) and bool(brief.tolerances)
+        # Not refused beforehand, since NumPy's last bits can differ between the head's CPU and the hosts'.
+        for what, text in self._bound.fingerprint.items():
+            if text != brief.fingerprint.get(what):
+                differs = f"the driver differs in {what}"
+                if is_all_wrong:
+                    raise MistakeError(f"{differs}, and so does the reference; seed your random numbers")
+                bench.ran(differs)
+        if is_all_wrong:
             bench.ran(_ALL_WRONG if self._bound.sharded.reference else f"{_ALL_WRONG} {_DEFAULT_REFERENCE}")
         return True
 
