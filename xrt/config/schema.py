@@ -9,6 +9,8 @@ from xrt.errors import InputError
 
 DEFAULT_LOCAL_HOSTS = 2
 client_name = values.choice("client", ("pjrt", "ifrt"))
+backend_name = values.choice("backend", ("host", "device"))
+STATIC_DISPATCH = "XRT_STATIC_DISPATCH_BACKENDS"
 scaling_mode = values.choice("scaling mode", ("weak", "strong"))
 _WEEK_SECONDS = 7 * 24 * 3600  # JAX takes its limits as 32-bit integers.
 
@@ -50,6 +52,7 @@ class PodConfig:
 @dataclass(frozen=True)
 class RuntimeConfig:
     client: str | None = None
+    static_dispatch_backends: Any = None  # A list, once checked.
 
 
 @dataclass(frozen=True)
@@ -87,6 +90,16 @@ def chosen_client(key: str, name: str | None) -> str:
     return "ifrt" if use_ifrt else "pjrt"
 
 
+def chosen_backends(key: str, names: object) -> list[str]:
+    """Those whose kernels are called without the dispatcher."""
+    if names is None:
+        key, names = STATIC_DISPATCH, os.environ.get(STATIC_DISPATCH, "")
+    if isinstance(names, str):
+        names = names.replace(",", " ").split()
+    listed = names if isinstance(names, list | tuple) else [names]
+    return list(dict.fromkeys(values.parse(key, backend_name, name) for name in listed))
+
+
 def checked(config: Config) -> Config:
     """Checks what types alone cannot, and gives every name its one spelling."""
     values.parse("seed", values.integer(0), config.seed)
@@ -97,7 +110,10 @@ def checked(config: Config) -> Config:
             raise InputError(
                 f"timeouts.{name}: expected seconds, above 0 and up to a week, found {seconds:g}"
             )
-    runtime = RuntimeConfig(chosen_client("runtime.client", config.runtime.client))
+    runtime = RuntimeConfig(
+        chosen_client("runtime.client", config.runtime.client),
+        chosen_backends("runtime.static_dispatch_backends", config.runtime.static_dispatch_backends),
+    )
     counts = config.scaling.hosts
     scaling = ScalingConfig(
         None if counts is None else sweeps.expand("scaling.hosts", values.integer(1), counts),

@@ -9,6 +9,7 @@ COUNTERS = (
     *("transfers_out", "bytes_out", "transfer_out_seconds"),
     *("copies", "bytes_copied", "copy_seconds"),
     *("compiles", "cache_hits", "compile_seconds"),
+    *("fallbacks", "fallback_seconds"),
 )
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from jax.sharding import Sharding
 
 from xrt.runtime import memory, shardings, unstable
-from xrt.runtime.data import ArrayType, Data, array_type, check_live, device_dtype
+from xrt.runtime.data import ArrayType, Data, array_type, check_live, device_dtype, interned
 from xrt.runtime.dynamic import Bounded
 from xrt.runtime.errors import ArgumentError
 from xrt.runtime.host_arrays import as_array, as_list, local_parts, type_of_whole, unpadded
@@ -116,6 +116,17 @@ class Transfers(ABC):
                 raise ArgumentError(f"shards[{key}] must be unpadded and in {sharding.memory_kind} memory")
             found[device] = shard
         return self._aliased(found, type_of_whole(found, shape, sharding))
+
+    def handle_over(self, array: jax.Array) -> Data:
+        """Shares the array's memory, unknown to the client. So it must never be donated."""
+        wanted = ArrayType(
+            array.shape, array.dtype, shardings.as_sharding("an array's sharding", array.sharding)
+        )
+        return self._joined(unstable.buffers_of(array), interned(wanted))
+
+    def array_over(self, data: Data) -> jax.Array:
+        whole = self._whole(data.storage)
+        return whole if whole.sharding == data.sharding else assembled(self._split(data.storage), data.type)
 
     def placeholder(self, shape: Shape, dtype: Any, sharding: Device | Sharding) -> Data:
         """A handle with no memory, for an execution to fill. For other hosts' devices, it is their array."""

@@ -1,8 +1,8 @@
 """Every call into JAX that its API does not promise to keep. A JAX upgrade can break this module alone."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, cast
 
 import jax
 import jax.extend.backend
@@ -17,6 +17,7 @@ from jax.sharding import Sharding
 
 Device = Any  # jax.Device is a value, which type checkers do not accept as a type.
 LoadedExecutable = Any
+ShardingTypeError = core.ShardingTypeError
 if TYPE_CHECKING:
     HloSharding = Any
     OpSharding = Any
@@ -169,6 +170,46 @@ def compile_stablehlo(
         return backend.compile_and_load(
             ir.Module.parse(module), xla_client.DeviceList(tuple(devices)), options
         )
+
+
+def compile_only(module: str, device: Device) -> None:
+    """For a device that is not there."""
+    options = jax.extend.backend.get_compile_options(num_replicas=1, num_partitions=1)
+    with mlir.make_ir_context():
+        device.client.compile(ir.Module.parse(module), xla_client.DeviceList((device,)), options)
+
+
+def trace_context() -> Hashable:
+    """The settings that a trace depends on, such as 64-bit mode and the mesh."""
+    return cast(Hashable, config.trace_context())
+
+
+def plain_jaxpr(traced: jax.stages.Traced) -> Any:
+    """Newer JAX keeps some functions as primitives of their own until it lowers them."""
+    return traced.lojax.jaxpr if traced.jaxpr.is_high else traced.jaxpr
+
+
+def relabelled(array: jax.Array, *, weak: bool, committed: bool) -> jax.Array:
+    """The same memory."""
+    aval = jax.typeof(array).update(weak_type=weak)
+    relabelled: jax.Array = xla_client.ArrayImpl(aval, array.sharding, buffers_of(array), committed, True)
+    return relabelled
+
+
+def is_tracing() -> bool:
+    return not core.trace_state_clean()
+
+
+def scan_counts(params: Mapping[str, Any]) -> tuple[int, int]:
+    """How many of a scan's operands are constant, and how many are carried."""
+    if "num_consts" in params:
+        return params["num_consts"], params["num_carry"]
+    consts, carried, _ = params["ft_in"].unpack()
+    return len(consts), len(carried)
+
+
+def key_impl(dtype: Any) -> Any:
+    return dtype._impl
 
 
 def optimized_hlo(executable: LoadedExecutable) -> str:
