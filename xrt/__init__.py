@@ -8,7 +8,12 @@ from xrt.version import VERSION
 if TYPE_CHECKING:
     from xrt.api import run
     from xrt.cli.main import run_pipeline
+    from xrt.dispatch.dispatcher import get_dispatcher
+    from xrt.dispatch.ops import register_op
     from xrt.errors import InputError
+    from xrt.graph.compiled import Compiled, compile, explain
+    from xrt.graph.explanation import Explanation
+    from xrt.graph.markers import host_op, to_host
     from xrt.orchestrator.workflow import StageResult, Workflow
     from xrt.results.run import Run, load_run
     from xrt.runtime.client import ComputationClient
@@ -25,10 +30,12 @@ __version__ = VERSION
 __all__ = [
     "ArgumentError",
     "Bounded",
+    "Compiled",
     "ComputationClient",
     "Data",
     "DynamicProgram",
     "Executable",
+    "Explanation",
     "HandleError",
     "InputError",
     "Program",
@@ -37,13 +44,19 @@ __all__ = [
     "Sharded",
     "StageResult",
     "Workflow",
+    "compile",
+    "explain",
     "from_hlo_sharding",
     "from_op_sharding",
     "get_client",
+    "get_dispatcher",
+    "host_op",
     "load_run",
+    "register_op",
     "run",
     "run_pipeline",
     "to_hlo_sharding",
+    "to_host",
     "to_op_sharding",
 ]
 
@@ -51,10 +64,12 @@ __all__ = [
 _HOMES = {
     "ArgumentError": "xrt.runtime.errors",
     "Bounded": "xrt.runtime.dynamic",
+    "Compiled": "xrt.graph.compiled",
     "ComputationClient": "xrt.runtime.client",
     "Data": "xrt.runtime.data",
     "DynamicProgram": "xrt.runtime.dynamic",
     "Executable": "xrt.runtime.executable",
+    "Explanation": "xrt.graph.explanation",
     "HandleError": "xrt.runtime.errors",
     "InputError": "xrt.errors",
     "Program": "xrt.runtime.program",
@@ -63,13 +78,19 @@ _HOMES = {
     "Sharded": "xrt.stages.sharded.definition",
     "StageResult": "xrt.orchestrator.workflow",
     "Workflow": "xrt.orchestrator.workflow",
+    "compile": "xrt.graph.compiled",
+    "explain": "xrt.graph.compiled",
     "from_hlo_sharding": "xrt.runtime.hlo_sharding",
     "from_op_sharding": "xrt.runtime.hlo_sharding",
     "get_client": "xrt.runtime.startup",
+    "get_dispatcher": "xrt.dispatch.dispatcher",
+    "host_op": "xrt.graph.markers",
     "load_run": "xrt.results.run",
+    "register_op": "xrt.dispatch.ops",
     "run": "xrt.api",
     "run_pipeline": "xrt.cli.main",
     "to_hlo_sharding": "xrt.runtime.hlo_sharding",
+    "to_host": "xrt.graph.markers",
     "to_op_sharding": "xrt.runtime.hlo_sharding",
 }
 

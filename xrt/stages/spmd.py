@@ -42,7 +42,7 @@ class Spmd:
         if self.check in CHECKS:
             return None
         limit = values.size(function.REFERENCE_LIMIT)
-        return function.Function(0, 0, self.check, self.mesh or function.ONE_AXIS, limit)
+        return function.Function(0, 0, self.check, self.mesh or function.ONE_AXIS, limit, None, None)
 
 
 def settle(params: Spmd) -> Spmd:
@@ -66,7 +66,7 @@ def footprint(params: Spmd, size: GroupSize) -> Footprint:
 
 def programs(params: Spmd, group: Group, seed: int) -> list[Planned]:
     if params.own:
-        return function.programs(params.own, group, seed)[:1]
+        return function.programs(params.own, group, seed)
     return list(map(Planned, CHECKS[params.check].trial(group, seed).programs))
 
 

@@ -12,9 +12,9 @@ from typing import Any
 
 import numpy as np
 
+from xrt.runtime.child import Child, NoAnswerError
 from xrt.runtime.shardings import Shape
-from xrt.stages.child import Child, NoAnswerError
-from xrt.stages.sharded.bound import Array
+from xrt.stages.sharded.specs import Array
 from xrt.stages.sharded.target import TargetError
 
 _FEWEST_DEVICES = 16
@@ -56,8 +56,8 @@ class Rehearsals:
     def load(self, target: str) -> None:
         self._ask("load", target, ())
 
-    def describe(self, target: str, mesh: Shape, reference_limit: int) -> Description:
-        described: Description = self._ask("describe", target, mesh, mesh, reference_limit)
+    def describe(self, target: str, mesh: Shape, *settings: object) -> Description:
+        described: Description = self._ask("describe", target, mesh, mesh, *settings)
         return described
 
     def reference(self, target: str, mesh: Shape, seed: int) -> Reference:

@@ -1,0 +1,1 @@
+"""Runs a function of which only parts can run on devices: trace, collect, partition, plan, execute."""

@@ -1,0 +1,52 @@
+"""Finds the user's line behind an equation."""
+
+import functools
+import itertools
+import linecache
+import sysconfig
+import traceback
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+
+from xrt.config.shipped import PACKAGE
+
+_STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib")).resolve()
+_JAX = Path(jax.__file__).resolve().parent
+_TRACING = "xrt/graph/tracing.py"
+
+
+class Source(NamedTuple):
+    place: str  # FILE:LINE
+    code: str
+
+
+@functools.cache
+def is_machinery(file: str) -> bool:
+    path = Path(file).resolve()
+    is_python = path.is_relative_to(_STANDARD_LIBRARY) and "site-packages" not in path.parts
+    is_ours = path.is_relative_to(PACKAGE) and not path.is_relative_to(PACKAGE / "examples")
+    return is_python or is_ours or path.is_relative_to(_JAX) or path.is_relative_to(_JAX.with_name("jaxlib"))
+
+
+def source_of(eqn: Any) -> Source:
+    frames = eqn.source_info.traceback.frames if eqn.source_info.traceback else ()
+    return _innermost((frame.file_name, frame.line_num) for frame in frames) or Source("an unknown line", "")
+
+
+def place_of_error(error: BaseException) -> str | None:
+    frames = reversed(traceback.extract_tb(error.__traceback__))
+    source = _innermost((frame.filename, frame.lineno or 0) for frame in frames)
+    return source.place if source else None
+
+
+def _innermost(frames: Iterable[tuple[str, int]]) -> Source | None:
+    """Within the traced function. An installed library's line serves only if the user has none there."""
+    inside = itertools.takewhile(lambda frame: not frame[0].endswith(_TRACING), frames)
+    theirs = [frame for frame in inside if not is_machinery(frame[0])]
+    if not theirs:
+        return None
+    file, line = min(theirs, key=lambda frame: "site-packages" in frame[0])
+    return Source(f"{file.removeprefix(f'{Path.cwd()}/')}:{line}", linecache.getline(file, line).strip())
