@@ -2,6 +2,7 @@
 
 import os
 
+import graphs
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -201,3 +202,22 @@ def rounds_otherwise_on_the_driver(mesh):
 
 def unseeded(mesh):
     return xrt.Sharded(centred, (np.random.default_rng().random((24, 4)),), X, X)
+
+
+def partly_on_the_host(mesh):
+    def fn(x):
+        def step(state, _):
+            return state / graphs.radius(state.T @ state / 24), state[0]
+
+        scaled, firsts = jax.lax.scan(step, x * 2, length=2)
+        return graphs.flipped(scaled), scaled + 1, xrt.to_host(firsts) * 2, x
+
+    return xrt.Sharded(fn, (DRAWN,), X, (X, X, P(), P()))
+
+
+def differing_host_constant(mesh):
+    return xrt.Sharded(lambda x: xrt.host_op(np.add)(x, ROWS + is_on_host(0)), (ROWS,), X, X)
+
+
+def uses_numpy(mesh):
+    return xrt.Sharded(lambda x: np.sort(x), (ROWS,), X, X)

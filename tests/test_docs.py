@@ -1,9 +1,10 @@
 import re
 import shlex
+import sys
 from dataclasses import asdict
 
 import pytest
-from support import ROOT, documented
+from support import ROOT, documented, finish
 from typer.testing import CliRunner
 
 import xrt
@@ -52,6 +53,13 @@ def test_the_runtime_examples_run(monkeypatch, use_ifrt):
     monkeypatch.setenv("XLA_USE_IFRT", use_ifrt)
     exec("".join(examples("runtime.md", "python")), scope := {})
     assert scope["centred"].shape == (3,)
+
+
+def test_the_graph_and_dispatch_examples_run():
+    for page in ("graphs.md", "dispatch.md"):
+        ended = finish([sys.executable, "-c", "".join(examples(page, "python"))])
+        assert ended.returncode == 0, ended.stderr
+    assert "def halved(x, *, times=1):\n    if _type(x) is _ndarray:" in ended.stdout
 
 
 def test_the_counters_are_documented_as_they_are():

@@ -9,18 +9,19 @@ import pyarrow.feather
 import pyarrow.parquet as pq
 import pytest
 import targets
-from support import column, live_gang
+from support import column, live_gang, on_host
 
 import xrt
 from xrt.pod.gang import Gang
 from xrt.report.summary import summarize
 
+STATIC = "runtime.static_dispatch_backends=device"
 ONCE = {"runs": 1, "warmup": 0}
 
 
 @pytest.fixture(scope="module")
 def pod(tmp_path_factory):
-    with live_gang(tmp_path_factory.mktemp("pod"), "pod.hosts=3", "pod.process_ids=[2,0,1]") as live:
+    with live_gang(tmp_path_factory.mktemp("pod"), "pod.hosts=3", "pod.process_ids=[2,0,1]", STATIC) as live:
         yield live
 
 
@@ -124,6 +125,45 @@ def test_a_driver_whose_inputs_differ_in_the_last_bit_is_noted_and_passes(flow):
         True,
         ["the driver differs in the values of input 0"],
     )
+
+
+@pytest.mark.parametrize(
+    "params", [{"client": "pjrt", "hosts": 2}, {"client": "ifrt"}, {"mode": "op_by_op"}], ids=str
+)
+def test_a_function_with_fallbacks_runs_in_partitions_across_hosts(flow, tmp_path, params):
+    result = run(flow, "partly_on_the_host", runs=2, **params)
+    assert (result.passed, result.timings.num_rows) == (True, 2 * 2 * params.get("hosts", 3))
+    assert "2 fallbacks, 2 unsupported nodes for tpu" in column(result.cases, "ran")[0]
+    counted = {row["name"]: row["value"] for row in xrt.load_run(tmp_path).metrics.to_pylist()}
+    assert (counted["timed_compiles"], counted["fallbacks"] % 3, counted["live_handles"]) == (0, 0, 0)
+    assert counted["fallbacks"] >= 9
+
+
+def test_the_static_backends_reach_the_hosts(pod):
+    assert on_host(pod[0], 2, lambda: xrt.get_dispatcher().static_backends) == ("device",)
+
+
+def test_a_host_whose_fallback_has_another_constant_is_named(flow, tmp_path):
+    run(flow, "differing_host_constant")
+    assert xrt.load_run(tmp_path).findings.select(["kind", "host"]).to_pylist() == [
+        {"kind": "diverged", "host": 1}
+    ]
+
+
+@pytest.mark.parametrize(
+    ("name", "params", "expected"),
+    [
+        (
+            "partly_on_the_host",
+            {"fallback": "error"},
+            r"eig at tests/graphs.py:\d+.*\n  host_op at tests/targets",
+        ),
+        ("uses_numpy", {}, r"(?s)TracerArrayConversionError.*can go in an xrt\.host_op"),
+    ],
+)
+def test_what_may_not_or_cannot_fall_back_is_bad_input(flow, name, params, expected):
+    with pytest.raises(xrt.InputError, match=expected):
+        run(flow, name, **params)
 
 
 def test_a_modules_jax_settings_hold_for_its_own_cases_alone(flow):

@@ -6,6 +6,7 @@ import os
 import signal
 import sys
 
+import jax
 import numpy as np
 import psutil
 import pytest
@@ -89,6 +90,24 @@ def test_every_check_and_random_programs_compile():
     assert [case["params"]["check"] for case in cases if case["skip"]] == ["mesh_with_gaps"]
     statuses = [case["compiled"]["status"] for case in cases if not case["skip"]]
     assert statuses == ["compiled"] * (len(CHECKS) + 1)
+
+
+def test_the_partitions_of_a_function_compile():
+    (case,) = compiled("v6e 2x4 1", {"function": {"target": "targets:partly_on_the_host"}})["cases"]
+    assert (case["compiled"]["status"], case["compiled"]["programs"] > 2) == ("compiled", True)
+
+
+def test_the_real_compiler_finds_what_lowers_but_does_not_compile():
+    def function(x):
+        return x @ x + 1
+
+    with jax.enable_x64(True):
+        x = np.arange(16).reshape(4, 4)
+        assert xrt.explain(function, x).fallbacks == []
+        asked = xrt.compile(function, compiler="v5e")
+        assert asked(x).tolist() == function(x).tolist()
+        (found,) = asked.explain(x).fallbacks
+    assert (found.op, found.reason.startswith("the v5e compiler refuses it: ")) == ("dot_general", True)
 
 
 def test_every_host_count_of_several_slices_compiles():

@@ -7,12 +7,12 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 import jax
-from jax.experimental import topologies
 
 from xrt.config.hardware import SliceShape
 from xrt.orchestrator.offline import Compiled
 from xrt.pod.subsets import PodShape
 from xrt.runtime import unstable
+from xrt.runtime.absent import absent_devices, gist
 from xrt.runtime.execution import CACHED_PROGRAMS
 from xrt.runtime.program import Program
 from xrt.stages.audit import audit, count_collectives
@@ -21,20 +21,10 @@ from xrt.stages.group import Group
 from xrt.stages.sharded.target import TargetError
 from xrt.stages.wiring import Site, Wiring
 
-_DETAIL_CHARACTERS = 300
-
 
 class AbsentPod:
-    """Devices with the coordinates and hosts of a real slice's, which can be compiled for but not run."""
-
     def __init__(self, shape: SliceShape, slices: int) -> None:
-        options: dict[str, object] = {"num_slices": slices}
-        if shape.accelerator == "v4":
-            options["chip_config_name"] = "megacore"
-        if shape.hosts == 1:
-            options["chips_per_host_bounds"] = (*map(int, shape.topology.split("x")), 1)[:3]
-        name = f"{shape.generation.compiler_name}:{shape.topology}"
-        devices: list[Any] = topologies.get_topology_desc(name, "tpu", **options).devices
+        devices = absent_devices(shape, slices)
 
         def owner(device: unstable.Device) -> tuple[int, int]:
             return getattr(device, "slice_index", None) or 0, device.process_index
@@ -69,7 +59,7 @@ def compile_case(case: Case, pod: AbsentPod) -> Compiled:
         try:
             peak, hlo = _compiled(each.program)
         except jax.errors.JaxRuntimeError as error:
-            message = " ".join(str(error).partition("\n\n")[0].split())[:_DETAIL_CHARACTERS]
+            message = gist(error)
             status = "too_large" if "RESOURCE_EXHAUSTED" in message else "refused"
             return Compiled(status, len(planned), detail=message)
         peaks.append(peak)

@@ -90,7 +90,15 @@ class Gang:
             ]
         )
         patience = self._config.timeouts.case + _MARGIN_SECONDS
-        roster = Roster(self._process_ids, jax_ids, self._wiring, self._attempt, patience, self._config.trace)
+        roster = Roster(
+            self._process_ids,
+            jax_ids,
+            self._wiring,
+            self._attempt,
+            patience,
+            self._config.trace,
+            self._config.runtime.static_dispatch_backends,
+        )
         self.rooms = self._actors.call_all("take_roster", roster, doing=doing, limit=limit)
 
     @property

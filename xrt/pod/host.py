@@ -14,6 +14,7 @@ from ray._common.network_utils import build_address
 from ray._private.accelerators.tpu import wait_for_tpu_vfio_ready
 
 from xrt.config.flags import merged
+from xrt.config.schema import STATIC_DISPATCH
 from xrt.pod import machine, rollcall
 from xrt.pod.blame import Failure
 from xrt.results.tables import make_table, to_ipc
@@ -43,6 +44,7 @@ class Roster:
     attempt: int
     barrier_seconds: float
     trace: bool
+    static_backends: Sequence[str]
 
 
 @dataclass(frozen=True)
@@ -102,6 +104,7 @@ class Host:
 
     def take_roster(self, roster: Roster) -> machine.Room:
         self._roster = roster
+        os.environ[STATIC_DISPATCH] = ",".join(roster.static_backends)
         limits = [memory_limit(device) for device in startup.devices_by_id(roster.jax_ids[self._host])]
         return machine.survey(min(filter(None, limits), default=None))
 

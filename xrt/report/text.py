@@ -17,7 +17,7 @@ STATUS_STYLES = {"passed": "green", "failed": "red", "error": "red", "incomplete
 _HEADLINE = ("check", "target", "op", "size", "total_size", "model")
 _SIZES = ("size", "total_size", "chunk_size")
 # The values of these say which parameter they are of.
-_SELF_NAMING = ("client", "strategy", "mode", "scope", "reduce", "dtype")
+_SELF_NAMING = ("client", "strategy", "mode", "scope", "reduce", "dtype", "kernel")
 _NAMED_IN_A_NOTE = 3
 
 

@@ -1,6 +1,6 @@
 """What a call through the runtime client costs each host, with next to nothing to compute."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import jax
 import numpy as np
@@ -10,20 +10,37 @@ from xrt.runtime import shardings
 from xrt.runtime.data import Data
 from xrt.runtime.program import Program
 from xrt.runtime.unstable import Device
+from xrt.stages import dispatch_overhead
 from xrt.stages.compare import Expected
 from xrt.stages.group import AXIS, Group, GroupSize
 from xrt.stages.kind import Footprint, Planned, Sampling, StageKind, param
 from xrt.stages.loop import Bench, Operation
 
-_OPS = ["execute", "replicated"]
+_OPS = ["execute", "replicated", *dispatch_overhead.OPS]
 _SHARD_BYTES = 4096  # One word, which a TPU pads to a tile.
 
 
 @dataclass(frozen=True)
 class CallOverhead(Sampling):
-    op: str = param(_OPS, values.choice("op", _OPS), "execute: on one device; replicated: on all")
+    op: str = param(
+        _OPS, values.choice("op", _OPS), "execute: on one device; replicated: on all; or a dispatch"
+    )
+    kernel: str | None = param(
+        dispatch_overhead.KERNELS, values.choice("kernel", dispatch_overhead.KERNELS), "of a dispatched op"
+    )
     arrays: int = param(1, values.integer(1), "arguments, and as many results")
     calls: int = param(100, values.integer(1), "in each sample")
+
+
+def settle(params: CallOverhead) -> CallOverhead:
+    return replace(params, arrays=1) if params.op in dispatch_overhead.OPS else replace(params, kernel=None)
+
+
+def programs(params: CallOverhead, group: Group, seed: int) -> list[Planned]:
+    device = next(iter(group.ordinals))
+    if params.kernel is None:
+        return [Planned(_program(params, group, device))]
+    return [Planned(dispatch_overhead.program(device))] if params.kernel == "device" else []
 
 
 def _program(params: CallOverhead, group: Group, device: Device) -> Program:
@@ -36,6 +53,9 @@ def _program(params: CallOverhead, group: Group, device: Device) -> Program:
 
 
 def run(params: CallOverhead, bench: Bench) -> None:
+    if params.kernel:
+        dispatch_overhead.run(params.op, params.kernel, params.calls, params, bench)
+        return
     client, executable = bench.client, bench.compile(_program(params, bench.group, bench.devices[0]))
     execute = client.execute if params.op == "execute" else client.execute_replicated
     state = [
@@ -67,9 +87,10 @@ def footprint(params: CallOverhead, group: GroupSize) -> Footprint:
 
 KIND = StageKind(
     "runtime",
-    "The cost of a call through the client, on each host",
+    "The cost of a call through the client or the dispatcher, on each host",
     CallOverhead,
     footprint,
     run,
-    lambda params, group, seed: [Planned(_program(params, group, next(iter(group.ordinals))))],
+    programs,
+    settle=settle,
 )

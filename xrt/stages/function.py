@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from xrt.config import values
+from xrt.graph.tracing import FALLBACKS, MODES
 from xrt.runtime.shardings import Shape
 from xrt.stages import meshes
 from xrt.stages.agreement import PROGRAM
@@ -17,10 +18,12 @@ from xrt.stages.kind import Footprint, Planned, Sampling, StageKind, param
 from xrt.stages.loop import Bench
 from xrt.stages.sharded import rehearsal, target
 from xrt.stages.sharded.blocks import blocks_of
-from xrt.stages.sharded.bound import Array, Bound
+from xrt.stages.sharded.bound import Bound
 from xrt.stages.sharded.dtypes import is_inexact, typical_size
 from xrt.stages.sharded.files import read_blocks
+from xrt.stages.sharded.launchers import versions
 from xrt.stages.sharded.session import Brief, Session
+from xrt.stages.sharded.specs import Array
 
 ONE_AXIS = "-1"
 REFERENCE_LIMIT = "256MiB"
@@ -38,11 +41,21 @@ class Function(Sampling):
     target: str = param(None, _required_target, "MODULE:FUNCTION, which takes a mesh and returns xrt.Sharded")
     mesh: str = param(ONE_AXIS, meshes.mesh_text, "such as 2x4 or 2x-1; its axes are x, y, z...")
     reference_limit: int = param(REFERENCE_LIMIT, values.size, "inputs and outputs above it get no reference")
+    fallback: str | None = param(
+        None,
+        values.optional(values.choice("fallback", FALLBACKS)),
+        "error refuses what would run on the host",
+    )
+    mode: str | None = param(None, values.optional(values.choice("mode", MODES)), "op_by_op fuses nothing")
 
 
 def settle(params: Function) -> Function:
     rehearsal.current().load(params.target)
-    return params
+    return replace(
+        params,
+        fallback=None if params.fallback == "host" else params.fallback,
+        mode=None if params.mode == "fused" else params.mode,
+    )
 
 
 def _mesh_shape(params: Function, size: GroupSize) -> Shape:
@@ -50,7 +63,9 @@ def _mesh_shape(params: Function, size: GroupSize) -> Shape:
 
 
 def _described(params: Function, size: GroupSize) -> rehearsal.Description:
-    return rehearsal.current().describe(params.target, _mesh_shape(params, size), params.reference_limit)
+    return rehearsal.current().describe(
+        params.target, _mesh_shape(params, size), params.reference_limit, params.mode, params.fallback
+    )
 
 
 def sources(params: Function, size: GroupSize) -> str:
@@ -115,12 +130,15 @@ def programs(params: Function, group: Group, seed: int) -> list[Planned]:
     mesh = meshes.laid_out(params.mesh, group)
     with target.own_settings(params.target):
         bound = Bound(target.build(params.target, mesh), mesh)
-        return [Planned(program) for program in dict.fromkeys([bound.program, bound.as_written])]
+        both = versions(bound, params.mode, params.fallback)[: 2 if params.runs else 1]
+        return list(map(Planned, dict.fromkeys(program for at in both for program in at.programs)))
 
 
 def run(params: Function, bench: Bench) -> None:
     with target.own_settings(params.target):
-        session = Session(params.target, meshes.laid_out(params.mesh, bench.group), bench)
+        session = Session(
+            params.target, meshes.laid_out(params.mesh, bench.group), bench, params.mode, params.fallback
+        )
         if session.check() and params.runs:
             session.time(params)
 

@@ -13,8 +13,10 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from xrt.runtime.data import device_dtype, written
-from xrt.runtime.errors import ArgumentError, ProgramError
+from xrt.graph.support import Support
+from xrt.graph.tracing import Operand, Traced
+from xrt.runtime.data import device_dtype
+from xrt.runtime.errors import ArgumentError
 from xrt.runtime.program import Program
 from xrt.runtime.shardings import Shape
 from xrt.stages.agreement import digest
@@ -22,26 +24,13 @@ from xrt.stages.sharded.bits import raw
 from xrt.stages.sharded.definition import Sharded
 from xrt.stages.sharded.dtypes import MisfitError, fitted, narrowed
 from xrt.stages.sharded.files import open_array
+from xrt.stages.sharded.specs import Array, as_tuple, check_spec, flat_specs
 from xrt.stages.sharded.target import TargetError, users_code
 from xrt.wording import plural
 
+HIGHEST = "highest"
 # Gives the shape and dtype of a file, from the input's name and the path.
 Probe = Callable[[str, str], tuple[Shape, np.dtype[Any]]]
-
-
-@dataclass(frozen=True)
-class Array:
-    name: str
-    shape: Shape
-    dtype: np.dtype[Any]
-    spec: PartitionSpec
-
-    @property
-    def size_bytes(self) -> int:
-        return math.prod(self.shape) * self.dtype.itemsize
-
-    def __str__(self) -> str:
-        return f"{self.name}: {written(self.shape, self.dtype)} as {self.spec}"
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,6 +48,14 @@ class Input:
         return jax.ShapeDtypeStruct(self.array.shape, self.array.dtype, weak_type=self.is_weak)
 
 
+@contextlib.contextmanager
+def as_target_errors() -> Iterator[None]:
+    try:
+        yield
+    except ArgumentError as error:
+        raise TargetError(f"fn cannot be run: {error}") from None
+
+
 def probe_file(name: str, path: str) -> tuple[Shape, np.dtype[Any]]:
     file = open_array(path)
     return file.shape, file.dtype
@@ -72,7 +69,7 @@ class Bound:
         self.sharded, self.mesh, self._donate = sharded, mesh, donate
         given = tuple(sharded.inputs)
         named, self._tree = jax.tree.flatten_with_path(given, is_leaf=_is_list_of_numbers)
-        specs = _specs("in_specs", sharded.in_specs, self._tree, "inputs")
+        specs = flat_specs("in_specs", sharded.in_specs, self._tree, "inputs")
         self.inputs = [
             self._input(_name("input", path), leaf, spec, probe)
             for (path, leaf), spec in zip(named, specs, strict=True)
@@ -80,15 +77,15 @@ class Bound:
 
     @cached_property
     def _result(self) -> Any:
-        with self._tracing("highest"):
+        with self._tracing(HIGHEST):
             return jax.eval_shape(self._fresh_function(), *self._specs)
 
     @cached_property
     def outputs(self) -> list[Array]:
-        named, tree = jax.tree.flatten_with_path(_as_tuple(self._result))
+        named, tree = jax.tree.flatten_with_path(as_tuple(self._result))
         if not named:
             raise TargetError("fn returns no array, so there is nothing to check")
-        specs = _specs("out_specs", self.sharded.out_specs, tree, "outputs")
+        specs = flat_specs("out_specs", self.sharded.out_specs, tree, "outputs")
         return [
             self._checked(Array(_name("output", path), leaf.shape, leaf.dtype, spec))
             for (path, leaf), spec in zip(named, specs, strict=True)
@@ -97,11 +94,19 @@ class Bound:
     @cached_property
     def program(self) -> Program:
         """A TPU's default precision rounds the operands of a float32 matmul to bfloat16."""
-        return self._lowered("highest")
+        return self._lowered(HIGHEST)
 
     @cached_property
     def as_written(self) -> Program:
-        return self._lowered(jax.config.values["jax_default_matmul_precision"])
+        return self._lowered(None)
+
+    def traced(self, support: Support, precision: str | None = None) -> Traced:
+        operands = [
+            Operand(item.array.name, spec) for item, spec in zip(self.inputs, self._specs, strict=True)
+        ]
+        places, home = list(map(self.sharding, self.outputs)), NamedSharding(self.mesh, PartitionSpec())
+        with self._tracing(precision):
+            return Traced(self._fresh_function(), operands, home, support, places)
 
     def sharding(self, array: Array) -> NamedSharding:
         return NamedSharding(self.mesh, array.spec)
@@ -153,19 +158,17 @@ class Bound:
     def _lowered(self, precision: str | None) -> Program:
         places = [self.sharding(output) for output in self.outputs]
         with self._tracing(precision):
-            try:
-                return Program.from_function(
-                    self._fresh_function(), *self._specs, out_shardings=places, donate=self._donate
-                )
-            except (ArgumentError, ProgramError) as error:
-                raise TargetError(f"fn cannot be run: {error}") from None
+            return Program.from_function(
+                self._fresh_function(), *self._specs, out_shardings=places, donate=self._donate
+            )
 
     @contextlib.contextmanager
     def _tracing(self, precision: str | None) -> Iterator[None]:
         with (
             jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh),
-            jax.default_matmul_precision(precision),
+            jax.default_matmul_precision(precision or jax.config.values["jax_default_matmul_precision"]),
             users_code("tracing fn"),
+            as_target_errors(),
         ):
             yield
 
@@ -194,7 +197,7 @@ class Bound:
             device_dtype(array.name, array.dtype)
         except ArgumentError as error:
             raise TargetError(str(error)) from None
-        _check_spec(array, self.mesh)
+        check_spec(array, self.mesh)
         return array
 
 
@@ -223,55 +226,6 @@ def _check_fields(sharded: Sharded) -> None:
             raise TargetError(f"{name} must be a finite number, {least}; found {value!r}")
     if not (isinstance(sharded.work_unit, str) and sharded.work_unit):
         raise TargetError(f"work_unit must be a word such as 'tokens', found {sharded.work_unit!r}")
-
-
-def _check_spec(array: Array, mesh: Mesh) -> None:
-    shape, parts = list(array.shape), array.spec.partitions
-    if len(parts) > len(shape):
-        raise TargetError(f"{array.name} has shape {shape}, too few dimensions for {array.spec}")
-    axes = [() if part is None else part if isinstance(part, tuple) else (part,) for part in parts]
-    used = [axis for each in axes for axis in each]
-    for axis in used:
-        if axis not in mesh.shape:
-            raise TargetError(
-                f"{array.name} has {array.spec}, but the mesh {dict(mesh.shape)} has no axis {axis!r}. "
-                "The stage's `mesh`, such as 2x-1, gives it more."
-            )
-        if used.count(axis) > 1:
-            raise TargetError(f"{array.name} has {array.spec}, which uses the axis {axis!r} twice")
-    for dimension, each in enumerate(axes):
-        if shape[dimension] % (shards := math.prod(mesh.shape[axis] for axis in each)):
-            raise TargetError(
-                f"{array.name} has shape {shape}, and {array.spec} on the mesh {dict(mesh.shape)} cuts "
-                f"dimension {dimension} into {shards}, which does not divide {shape[dimension]}"
-            )
-
-
-def _specs(name: str, given: Any, tree: Any, of: str) -> list[PartitionSpec]:
-    """One for each leaf. None stands for a replicated array."""
-
-    def is_spec(item: object) -> bool:
-        return item is None or isinstance(item, PartitionSpec)
-
-    def as_spec(item: object) -> PartitionSpec:
-        if not is_spec(item):
-            raise TargetError(f"{name} must hold PartitionSpecs, such as P('x'); found {item!r}")
-        return item if isinstance(item, PartitionSpec) else PartitionSpec()
-
-    prefix_tree: Any
-    prefix, prefix_tree = jax.tree.flatten(_as_tuple(given), is_leaf=is_spec)
-    specs = list(map(as_spec, prefix))
-    try:
-        subtrees = prefix_tree.flatten_up_to(jax.tree.unflatten(tree, range(tree.num_leaves)))
-    except ValueError:
-        have, want = (jax.tree.unflatten(at, [...] * at.num_leaves) for at in (prefix_tree, tree))
-        forms = f"{name} has the form {have}, but the {of} have the form {want}"
-        raise TargetError(forms.replace("Ellipsis", "*")) from None
-    return [spec for spec, subtree in zip(specs, subtrees, strict=True) for _ in jax.tree.leaves(subtree)]
-
-
-def _as_tuple(tree: Any) -> Any:
-    return tuple(tree) if isinstance(tree, list) else tree
 
 
 def _is_list_of_numbers(item: object) -> bool:

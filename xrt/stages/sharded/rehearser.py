@@ -13,13 +13,14 @@ import numpy as np
 from jax.sharding import Mesh
 
 from xrt.runtime.shardings import Shape
-from xrt.stages.agreement import PROGRAM, program_text
+from xrt.stages.agreement import PROGRAM
 from xrt.stages.arrays import all_of
 from xrt.stages.meshes import AXES
 from xrt.stages.sharded import files, target
 from xrt.stages.sharded.bound import Bound, Input
 from xrt.stages.sharded.dtypes import default_rtol, is_inexact, typical_size
 from xrt.stages.sharded.generated import generated
+from xrt.stages.sharded.launchers import versions
 from xrt.stages.sharded.rehearsal import Description, Reference
 from xrt.stages.sharded.target import TargetError, users_code
 
@@ -28,21 +29,24 @@ _SMALL = 1e-3  # Only an output that is smaller is tried for noise, which takes 
 _digest_once = functools.cache(files.file_digest)
 
 
-def _mesh(shape: Shape) -> Mesh:
+def cpu_mesh(shape: Shape) -> Mesh:
     return Mesh(np.array(jax.devices()[: math.prod(shape)]).reshape(shape), tuple(AXES[: len(shape)]))
 
 
 @functools.cache
 def _bound(name: str, mesh: Shape) -> Bound:
-    return Bound(target.build(name, _mesh(mesh)), _mesh(mesh))
+    return Bound(target.build(name, cpu_mesh(mesh)), cpu_mesh(mesh))
 
 
 def load(name: str) -> None:
     target.load(name)
 
 
-def describe(name: str, mesh: Shape, reference_limit: int) -> Description:
+def describe(
+    name: str, mesh: Shape, reference_limit: int, mode: str | None, fallback: str | None
+) -> Description:
     bound = _bound(name, mesh)
+    checked, _ = versions(bound, mode, fallback)
     paths = {item.array.name: item.path for item in bound.inputs if item.path}
     sources = [target.code_digest(name), *map(_digest_once, paths.values())]
     sharded, inputs = bound.sharded, [item.array for item in bound.inputs]
@@ -57,10 +61,10 @@ def describe(name: str, mesh: Shape, reference_limit: int) -> Description:
             if item.given_dtype.itemsize > item.array.dtype.itemsize
         ],
         sources=hashlib.sha256(" ".join(sources).encode()).hexdigest(),
-        fingerprint={**bound.fingerprint, PROGRAM: program_text(bound.program)},
+        fingerprint={**bound.fingerprint, PROGRAM: checked.text},
         rtol=sharded.rtol,
         atol=sharded.atol,
-        default_rtol=default_rtol(bound.program.stablehlo),
+        default_rtol=default_rtol(checked.text),
         reference_bytes=size,
     )
     if sharded.reference is None and size <= reference_limit:  # Most of its mistakes show without running it.
@@ -123,7 +127,7 @@ def _whole(item: Input, seed: int, number: int) -> Any:
 
 def _on_one_device(name: str, bound: Bound, inputs: list[Any], *, run: bool) -> Any:
     """It gets the whole mesh's inputs, whatever its own would be."""
-    alone = _mesh((1,) * len(bound.mesh.shape))
+    alone = cpu_mesh((1,) * len(bound.mesh.shape))
     try:
         function = jax.jit(target.build(name, alone).fn)
         with jax.set_mesh(alone), jax.default_matmul_precision("highest"), users_code("fn"):

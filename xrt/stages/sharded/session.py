@@ -11,17 +11,18 @@ from jax.sharding import Mesh
 
 from xrt.runtime import shardings
 from xrt.runtime.data import Data
-from xrt.runtime.executable import Executable
 from xrt.runtime.shardings import Shape
-from xrt.stages.agreement import MistakeError, agree, together
+from xrt.stages.agreement import PROGRAM, MistakeError, agree, together
 from xrt.stages.arrays import LocalParts
 from xrt.stages.compare import Verdict
 from xrt.stages.kind import Sampling
 from xrt.stages.loop import Bench, Operation
 from xrt.stages.sharded import target
-from xrt.stages.sharded.bound import Array, Bound, Input
+from xrt.stages.sharded.bound import Bound, Input
 from xrt.stages.sharded.exam import Exam, Parts, Result, parts_of
 from xrt.stages.sharded.generated import generated
+from xrt.stages.sharded.launchers import versions
+from xrt.stages.sharded.specs import Array
 from xrt.stages.sharded.target import TargetError
 
 # The check of what has no reference: no NaN, equal replicas, and the same bits in every run.
@@ -47,9 +48,7 @@ def _bind(name: str, mesh: Mesh, received: Mapping[str, LocalParts]) -> Bound:
             raise TargetError(f"{array} is the file {path} here, but is no file on the driver")
         return received[array].layout.shape, received[array].layout.dtype
 
-    bound = Bound(target.build(name, mesh), mesh, probe)
-    _ = bound.program, bound.as_written  # Tracing is the user's code too.
-    return bound
+    return Bound(target.build(name, mesh), mesh, probe)
 
 
 def _check_like_the_drivers(bound: Bound, brief: Brief) -> None:
@@ -73,12 +72,14 @@ def _input_parts(bound: Bound, bench: Bench, number: int, item: Input) -> Parts:
 class Session:
     """Making one calls the target, compares it with the other hosts', and places its inputs."""
 
-    def __init__(self, name: str, mesh: Mesh, bench: Bench) -> None:
+    def __init__(self, name: str, mesh: Mesh, bench: Bench, mode: str | None, fallback: str | None) -> None:
         self._name, self._bench, self._brief = name, bench, bench.brief
         group = bench.group
         self._bound = bound = together(group, lambda: _bind(name, mesh, bench.inputs), TargetError)
+        self._checked, self._timed = together(group, lambda: versions(bound, mode, fallback), TargetError)
         agree(group, bound.fingerprint)
-        bench.agree_on(bound.program)  # A host that differs from the others is named before all are blamed.
+        # A host that differs from the others is named before all are blamed.
+        agree(group, {PROGRAM: self._checked.text})
         together(group, lambda: _check_like_the_drivers(bound, self._brief), TargetError)
         self._exam = Exam(bench, CONSISTENCY if self._brief.why_no_reference else name)
         self._inputs = []
@@ -92,12 +93,12 @@ class Session:
     def check(self) -> bool:
         """Returns whether the function could be launched."""
         bench, brief = self._bench, self._brief
-        executable = bench.compile(self._bound.program)
+        self._launcher = self._checked.launcher(bench)
         if not self._exam.inputs_hold(self._inputs):
             return False
         for device in bench.devices if brief.why_no_reference else ():
             bench.judge(self._name, device, Verdict(None, detail=brief.why_no_reference))
-        is_any_right = self._exam.verify(self._with_reference(self._launch(executable)))
+        is_any_right = self._exam.verify(self._with_reference(self._launch()))
         is_all_wrong = not bench.group.confer(is_any_right, any) and bool(brief.tolerances)
         # Not refused beforehand, since NumPy's last bits can differ between the head's CPU and the hosts'.
         for what, text in self._bound.fingerprint.items():
@@ -111,16 +112,16 @@ class Session:
         return True
 
     def time(self, sampling: Sampling) -> None:
-        bench, bound, exam = self._bench, self._bound, self._exam
-        executable, outputs = bench.compile(bound.as_written), list[Data]()
-        if bound.as_written != bound.program:  # At its own precision, its bits may rightly be others.
-            results = self._with_reference(self._launch(executable))
+        bench, exam, outputs = self._bench, self._exam, list[Data]()
+        if self._timed is not self._checked:  # At its own precision, its bits may rightly be others.
+            self._launcher = self._timed.launcher(bench)
+            results = self._with_reference(self._launch())
             if bench.group.wiring.is_tpu:  # No tolerance is known for its rounding to bfloat16.
                 exam, results = Exam(bench, CONSISTENCY), [replace(at, only_nan=True) for at in results]
             exam.verify(results)
 
         def launch() -> Data:
-            outputs.extend(self._launch(executable))
+            outputs.extend(self._launch())
             return outputs[0]  # A device has all its outputs at once.
 
         operation = Operation("function", None, *self._work())
@@ -144,8 +145,8 @@ class Session:
         elements = math.prod(inputs[0].array.shape) if inputs else 0
         return (elements, "elements") if elements else (1, "calls")
 
-    def _launch(self, executable: Executable) -> list[Data]:
-        return self._bench.client.execute_replicated(executable, [given.data for given in self._inputs])
+    def _launch(self) -> list[Data]:
+        return self._launcher([given.data for given in self._inputs])
 
     def _results(self, outputs: Sequence[Data]) -> list[Result]:
         return [

@@ -18,6 +18,8 @@ import jax
 from jax.sharding import Mesh
 
 from xrt.config.shipped import PACKAGE
+from xrt.graph.sources import is_machinery
+from xrt.graph.tracing import HOST_OP_HINT, NEEDS_VALUES
 from xrt.stages.sharded.definition import Sharded
 from xrt.wording import unknown
 
@@ -47,7 +49,8 @@ def users_code(doing: str) -> Iterator[None]:
     except TargetError:
         raise
     except (Exception, SystemExit) as error:
-        raise TargetError(f"{doing} raised {_described(error)}") from None
+        hint = f"\n{HOST_OP_HINT}" if isinstance(error, NEEDS_VALUES) else ""
+        raise TargetError(f"{doing} raised {_described(error)}{hint}") from None
 
 
 @contextlib.contextmanager
@@ -64,7 +67,7 @@ def own_settings(target: str) -> Iterator[None]:
             jax.config.update(name, before[name])
 
 
-def load(target: str) -> Callable[[Mesh], Any]:
+def find(target: str) -> Any:
     """Looks in the working directory first, as `python -m` does."""
     module_name, _, name = target.partition(":")
     if str(Path.cwd()) not in sys.path:
@@ -83,7 +86,11 @@ def load(target: str) -> Callable[[Mesh], Any]:
         functions = [item for item, value in vars(module).items() if inspect.isfunction(value)]
         why = unknown("function", name, functions) if functions else f"no function {name}"
         raise TargetError(f"{module_name}: {why}")
-    function: Callable[[Mesh], Any] = getattr(module, name)
+    return getattr(module, name)
+
+
+def load(target: str) -> Callable[[Mesh], Any]:
+    function: Callable[[Mesh], Any] = find(target)
     try:
         inspect.signature(function).bind("mesh")
     except (TypeError, ValueError):
@@ -122,7 +129,7 @@ def _described(error: BaseException) -> str:
     frames = [
         frame
         for frame in traceback.extract_tb(error.__traceback__)
-        if not (frame.filename.startswith("<") or _is_machinery(frame.filename))
+        if not (frame.filename.startswith("<") or is_machinery(frame.filename))
     ]
     while frames and _is_library(frames[-1].filename) and not all(_is_library(at.filename) for at in frames):
         frames.pop()
@@ -131,10 +138,3 @@ def _described(error: BaseException) -> str:
         said = f"SyntaxError: {error.msg}, in {error.filename}, line {error.lineno}"
     lines = ["Traceback (most recent call last):\n", *traceback.format_list(frames)] if frames else []
     return f"{said}\n{''.join(lines)}".strip().replace(f"{Path.cwd()}/", "")
-
-
-def _is_machinery(file: str) -> bool:
-    path = Path(file).resolve()
-    is_jax = bool({"jax", "jaxlib"} & set(path.parts)) and _is_library(file)
-    is_python = path.is_relative_to(_LIBRARIES[1]) and "site-packages" not in path.parts
-    return is_jax or is_python or path.is_relative_to(PACKAGE)

@@ -1,0 +1,64 @@
+"""`xrt explain`: loads the user's function, and traces it on CPU devices that stand in for the target's."""
+
+import math
+import re
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from xrt.config import values
+from xrt.errors import InputError
+from xrt.graph.compiled import explain
+from xrt.graph.explanation import Explanation, explanation_of
+from xrt.graph.support import support_for
+from xrt.stages import meshes
+from xrt.stages.sharded import target
+from xrt.stages.sharded.bound import Bound
+from xrt.stages.sharded.rehearser import cpu_mesh
+from xrt.stages.sharded.target import TargetError
+
+_ARRAY = re.compile(r"(host:)?(\w+)\[((?: *\d+ *,?)*)\]", re.ASCII)
+_ARG_HINT = "For a function of arrays, describe each with --arg, such as --arg 'float32[8,8]'."
+
+
+def explain_named(
+    name: str, arguments: Sequence[str], mesh: str, platform: str, compiler: str | None
+) -> Explanation:
+    """With `arguments`, `name` is the function itself. Otherwise it is a target, as for the stage."""
+    name = values.parse("the function", target.target_text, name)
+    sides = tuple(abs(int(side)) for side in values.parse("--mesh", meshes.mesh_text, mesh).split("x"))
+    jax.config.update("jax_platforms", "cpu")
+    jax.config.update("jax_num_cpu_devices", math.prod(sides))
+    try:
+        function = target.find(name)
+        if arguments:
+            given = [values.parse("--arg", _array, text) for text in arguments]
+            with jax.set_mesh(cpu_mesh(sides)):
+                return explain(function, *given, target=platform, compiler=compiler)
+        with support_for(platform, compiler) as support:
+            return explanation_of(_bound(name, sides).traced(support), "fused")
+    except TargetError as error:
+        raise InputError(str(error)) from None
+
+
+def _bound(name: str, sides: tuple[int, ...]) -> Bound:
+    try:
+        sharded = target.build(name, cpu_mesh(sides))
+    except TargetError as error:
+        raise TargetError(f"{error}\n{_ARG_HINT}") from None
+    return Bound(sharded, cpu_mesh(sides))
+
+
+def _array(text: object) -> object:
+    """Takes no memory."""
+    try:
+        if not (match := _ARRAY.fullmatch(str(text).strip())):
+            raise TypeError
+        dtype, shape = jnp.dtype(match[2]), tuple(map(int, re.findall(r"\d+", match[3])))
+    except TypeError:
+        raise ValueError(f"expected an array such as float32[8,8] or host:int32[4], found {text!r}") from None
+    if dtype != jax.dtypes.canonicalize_dtype(dtype):
+        raise ValueError(f"JAX would narrow {dtype}; set JAX_ENABLE_X64=1 if your program does")
+    return np.broadcast_to(np.zeros((), dtype), shape) if match[1] else jax.ShapeDtypeStruct(shape, dtype)
