@@ -36,6 +36,7 @@ def test_the_clients_stand_side_by_side(ran):
     rows = [line.split() for line in ran[1].splitlines() if " passed " in line]
     assert [row[row.index("passed") - 1] for row in rows] == [
         *["pjrt", "ifrt"] * 4,
+        *["empty", "host", "device"] * 2,
         "train_step",
         *["pjrt", "ifrt"] * 2,
     ]

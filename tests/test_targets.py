@@ -28,7 +28,7 @@ def planned(target):
 
 def mistake(target, folder):
     with pytest.raises(TargetError) as caught:
-        rehearser.describe(target, (4,), 2**20)
+        rehearser.describe(target, (4,), 2**20, mode=None, fallback=None)
         rehearser.reference(target, (4,), 0, folder)
     return str(caught.value)
 
