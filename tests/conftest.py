@@ -17,4 +17,4 @@ os.environ.update(JAX_PLATFORMS="cpu", TPU_SKIP_MDS_QUERY="1")
 jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", 4)
 
-pytest.register_assert_rewrite("benches", "contract", "faults", "support")
+pytest.register_assert_rewrite("benches", "buckets", "contract", "faults", "support")

@@ -8,12 +8,14 @@ import time
 from pathlib import Path
 
 import psutil
+import pyarrow.parquet as pq
 import pytest
 
 from xrt.config.load import load_config
-from xrt.orchestrator.runner import gang_for
+from xrt.orchestrator.gangs import Gangs
 from xrt.orchestrator.workflow import Workflow
 from xrt.pod import target
+from xrt.results.run import load_run
 from xrt.results.store import RunStore
 from xrt.stages.sharded.rehearsal import rehearsals
 
@@ -54,6 +56,16 @@ def last_line(output):
 
 def family(pid):
     return psutil.Process(pid).children(recursive=True)
+
+
+def kill_with_family(driver):
+    """As when the driver's machine is lost."""
+    orphans = family(driver.pid)
+    driver.kill()
+    driver.wait()
+    for orphan in orphans:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            orphan.kill()
 
 
 def still_running(processes):
@@ -107,8 +119,41 @@ def column(table, name):
     return table[name].to_pylist()
 
 
+def verdicts(run):
+    return list(zip(column(run.findings, "kind"), column(run.findings, "host"), strict=True))
+
+
+def assert_each_row_once(run, folder=None, files=None):
+    """Also to a reader that has no xrt."""
+    for name in ("cases", "timings", "checks", "metrics"):
+        assert (
+            pq.read_table(f"{folder or run.out}/{name}", filesystem=files).num_rows
+            == getattr(run, name).num_rows
+        )
+    cases = [(row["stage"], row["case_id"]) for row in run.cases.to_pylist()]
+    samples = run.timings.select(["stage", "case_id", "op", "device", "peer", "iteration"]).to_pylist()
+    assert len(set(cases)) == len(cases)
+    assert len({tuple(sample.values()) for sample in samples}) == len(samples)
+
+
+def until_struck(folder, *overrides):
+    """A command whose hosts run collectives until their gang is replaced, and then one last case."""
+    stages = {
+        "first": {"kind": "host_device", "size": "4KiB"},
+        "busy": {"kind": "collective", "size": "4KiB", "runs": 20},
+        "last": {"kind": "spmd", "check": "psum"},
+    }
+    given = f"pipeline={ROOT}/tests/until_struck.py", f"stages={json.dumps(stages)}", f"out={folder}"
+    return ["run", "smoke", *given, *overrides]
+
+
+def await_first_case(folder, process):
+    wait_until(lambda: list(folder.glob("cases/case-*")) or process.poll() is not None, "a stored case")
+    return load_run(folder)
+
+
 def new_store(folder):
-    return RunStore(str(folder), config={}, versions={})
+    return RunStore.create(str(folder), config={}, versions={})
 
 
 class Quiet:
@@ -129,10 +174,12 @@ def live_gang(folder, *overrides, config="smoke"):
     config = load_config(config, overrides)
     with (
         rehearsals(PATIENCE),
-        gang_for(config, target.resolve(config.pod), [], new_store(folder), Quiet()) as gang,
+        Gangs(config, target.resolve(config.pod), [], new_store(folder), Quiet()) as gangs,
     ):
+        gang = gangs.up()
         on_hosts(gang, lambda folder=str(ROOT / "tests"): sys.path.append(folder))
-        yield gang, lambda out: Workflow(config, gang, new_store(out), Quiet())
+        yield gang, lambda out: Workflow(config, gangs, new_store(out), Quiet())
+        gangs.finish()
 
 
 def on_host(gang, host, function):

@@ -120,7 +120,7 @@ def test_bad_overrides(tmp_path, overrides, expected):
         (b"stages:\n\tspmd: {}\n", "is not valid YAML: line 2"),
         (b"- spmd\n", "must hold a mapping"),
         (b"7\n", "must hold a mapping"),
-        (b"\xff\x00\x80", "is not valid YAML"),
+        (b"\xff\x00\x80", "bad.yaml: line 1 is not UTF-8 text"),
         (b"stages: {1: {kind: spmd}}", "stages"),
         (b"seed: ${out}\nout: ${seed}\n", "Recursive interpolation"),
         (b"seed: 1\nstages: {collective: {runs: 010}}", "line 2: 010 is ambiguous"),

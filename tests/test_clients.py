@@ -1,6 +1,7 @@
 """conf/clients.yaml on two real hosts."""
 
 import json
+import re
 
 import pytest
 from benches import group, typed
@@ -33,8 +34,7 @@ def metrics(run, stage, client):
 
 
 def test_the_clients_stand_side_by_side(ran):
-    rows = [line.split() for line in ran[1].splitlines() if " passed " in line]
-    assert [row[row.index("passed") - 1] for row in rows] == [
+    assert re.findall(r"(\S+)\s+[\d.]+ [um]?s +(?:<?\d+%|-) ", ran[1]) == [
         *["pjrt", "ifrt"] * 4,
         *["empty", "host", "device"] * 2,
         "train_step",

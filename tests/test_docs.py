@@ -1,9 +1,13 @@
 import re
 import shlex
+import shutil
 import sys
 from dataclasses import asdict
 
+import duckdb
 import pytest
+from generated_run import generate
+from stored_runs import FORMAT_1, with_cases
 from support import ROOT, documented, finish
 from typer.testing import CliRunner
 
@@ -11,6 +15,7 @@ import xrt
 from xrt.cli.main import app
 from xrt.config.load import load_config
 from xrt.orchestrator.plan import resolve_stages
+from xrt.results.store import RunStore
 from xrt.results.tables import SCHEMAS
 from xrt.stages.checks import CHECKS
 
@@ -29,6 +34,13 @@ def test_the_example_overrides_plan(line):
     assert CliRunner().invoke(app, shlex.split(line, comments=True)[1:]).exit_code == 0
 
 
+@pytest.mark.parametrize("line", documented("microbenchmarks.md", "sh").splitlines())
+def test_the_example_of_their_grammar_plans(line, tmp_path, monkeypatch):
+    (tmp_path / "theirs.yaml").write_text(documented("microbenchmarks.md", "yaml"))
+    monkeypatch.chdir(tmp_path)
+    assert "4 cases on" in CliRunner().invoke(app, shlex.split(line, comments=True)[1:]).stdout
+
+
 def test_the_tables_are_documented_as_they_are():
     rows = re.findall(
         r"^\| `(\w+)` \|.*\| (.*) \|$", (ROOT / "docs" / "results.md").read_text(), re.MULTILINE
@@ -42,6 +54,35 @@ def test_links_lead_somewhere(page):
     targets = re.findall(r"\]\(([^)#]+)", page.read_text())
     assert targets
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_the_reports_commands_run(tmp_path, monkeypatch):
+    shutil.copytree(FORMAT_1, tmp_path / "runs" / "first")
+    monkeypatch.chdir(tmp_path)
+    for line in documented("reports.md", "sh").splitlines():
+        assert CliRunner().invoke(app, shlex.split(line, comments=True)[1:]).exit_code == 0
+    assert {file.name for file in tmp_path.glob("first.*")} == {"first.csv", "first.json", "first.xml"}
+
+
+def test_the_comparisons_commands_run(tmp_path, monkeypatch):
+    for name in ("before", "after"):
+        with_cases(tmp_path / "runs" / name, {"params": {}, "timings": []})
+    monkeypatch.chdir(tmp_path)
+    for line in documented("comparison.md", "sh").splitlines():
+        assert CliRunner().invoke(app, shlex.split(line, comments=True)[1:]).exit_code == 0
+
+
+def test_the_queries_find_what_was_planted(tmp_path, monkeypatch):
+    monkeypatch.chdir(generate(tmp_path, hosts=4, runs=5))
+    with RunStore.reopen(str(tmp_path)) as store:
+        store.append("checks", [{"host": 2, "passed": False, "detail": "off by one"}])
+    with duckdb.connect(config={"autoinstall_known_extensions": False}) as database:
+        queries = documented("results.md", "sql").split(";")[:-1]
+        devices, links, times, wrong = (database.sql(query).fetchall() for query in queries)
+    assert (len(devices), {row[1] for row in devices}) == (30, {3})
+    assert links[0][:3] == (3, 1, "w-1")
+    assert times[0] == ("ifrt", "d2h", 4096, pytest.approx(2e-5, rel=0.1))
+    assert wrong == [(2, 1, "off by one")]
 
 
 def examples(page, language):
@@ -70,7 +111,10 @@ def test_the_counters_are_documented_as_they_are():
 
 @pytest.mark.parametrize(
     "line",
-    "".join(documented(page, "sh") for page in ("scaling.md", "validation.md", "functions.md")).splitlines(),
+    "".join(
+        documented(f"{page}.md", "sh")
+        for page in ("scaling", "validation", "functions", "acceptance", "first-contact")
+    ).splitlines(),
 )
 def test_the_example_runs_plan(line, tmp_path, monkeypatch):
     (tmp_path / "mine.py").write_text(documented("functions.md", "python"))

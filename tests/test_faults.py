@@ -1,4 +1,4 @@
-"""Real signals and real errors on local hosts. Each test spends one gang."""
+"""Real signals and real errors on local hosts."""
 
 import os
 import signal
@@ -7,115 +7,201 @@ import textwrap
 import pytest
 import support
 from ray._private import ray_constants
-from support import XRT, column, last_line, wait_until
+from support import XRT, assert_each_row_once, column, last_line, verdicts
 
 import xrt
-from xrt.pod import actors, sim
+from xrt.config.shapes import choose_shape
+from xrt.pod import sim
 from xrt.pod.errors import PodError
 
-# One case that finishes, one that never does, and one that is never reached.
-ENDLESS = "stages={first: {kind: host_device, size: 4KiB}, endless: {kind: collective, size: 4KiB, runs: 10000000}, spmd: {check: psum}}"  # noqa: E501
+STAGES = "stages={first: {kind: host_device, size: 4KiB}, next: {kind: collective, size: 4KiB, runs: 2}, spmd: {check: psum}}"  # noqa: E501
+NO_RETRY = "retry.lost_hosts=0", "retry.failures=0"
+PREAMBLE = """\
+import os, signal, support, xrt
+def pipeline(flow):
+    on_host = lambda host, function: support.on_host(flow._gangs.up(), host, function)
+    flow.run("first")
+"""
+ON_UPLOAD = """
+def on_upload(host, act):
+    def plant():
+        import resource
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        xrt.get_client("pjrt")._upload = lambda *arguments, copy: act()
+    on_host(host, plant)
+"""
 
 
 def run_with(tmp_path, body, *overrides):
     """Runs a pipeline that finishes one case, and then does `body`."""
-    source = (
-        f"import os, signal, xrt\nfrom support import on_host\ndef pipeline(flow):\n    flow.run('first')\n"  # noqa: F541
-    )
-    (tmp_path / "mine.py").write_text(source + textwrap.indent(textwrap.dedent(body), "    "))
-    return xrt.run("smoke", [ENDLESS, f"pipeline={tmp_path}/mine.py", f"out={tmp_path}/run", *overrides])
+    source = PREAMBLE + textwrap.indent(textwrap.dedent(body), "    ")
+    (tmp_path / "mine.py").write_text(source + "\n")
+    return xrt.run("smoke", [STAGES, f"pipeline={tmp_path}/mine.py", f"out={tmp_path}/run", *overrides])
 
 
-def verdicts(run):
-    return list(zip(column(run.findings, "kind"), column(run.findings, "host"), strict=True))
+def run_with_bad_uploads(tmp_path, body, *overrides):
+    return run_with(tmp_path, ON_UPLOAD + textwrap.dedent(body), *overrides)
 
 
-def strike(tmp_path, choose_pid, number):
-    """Signals a process from outside, once the first case is stored."""
-    with support.started([*XRT, "run", "smoke", ENDLESS, f"out={tmp_path}"]) as process:
-        wait_until(lambda: list(tmp_path.glob("cases/case-*")) or process.poll() is not None, "a stored case")
+@pytest.mark.parametrize(
+    ("number", "host", "kind", "words"),
+    [
+        (signal.SIGKILL, 0, "lost_host", "its process was killed"),
+        (signal.SIGKILL, 2, "lost_host", "its process was killed"),
+        (signal.SIGSTOP, 0, "hung_host", "its process is stopped"),
+        (signal.SIGSTOP, 1, "hung_host", "its process is stopped"),
+    ],
+)
+def test_a_host_struck_from_outside_is_named_and_the_run_finishes(tmp_path, number, host, kind, words):
+    with support.started([*XRT, *support.until_struck(tmp_path, "pod.hosts=3")]) as process:
+        hosts = support.await_first_case(tmp_path, process).hosts
+        support.wait_until(lambda: len(list(tmp_path.glob("cases/case-*"))) > 1, "the collectives")
         family = support.family(process.pid)
-        os.kill(choose_pid(process, column(xrt.load_run(tmp_path).hosts, "pid")), number)
+        os.kill(column(hosts, "pid")[host], number)
         stdout, stderr = process.communicate(timeout=support.PATIENCE)
     run = xrt.load_run(tmp_path)
-    assert (process.returncode, last_line(stdout)["status"]) == (3, "incomplete")
+    assert verdicts(run) == [(kind, host)]
+    assert (process.returncode, last_line(stdout)["status"]) == (0, "passed")
+    assert f"{kind}: host {host} ({column(hosts, 'hostname')[host]}, 127.0.0.1)" in stdout
+    assert words in stdout
     assert "Traceback" not in stderr
     assert support.still_running(family) == []
-    assert (column(run.cases, "status")[0], run.timings.num_rows) == ("passed", 4 * 20 * 2)
-    return run, stdout
-
-
-def test_a_host_killed_from_outside_is_named(tmp_path):
-    run, stdout = strike(tmp_path, lambda driver, hosts: hosts[1], signal.SIGKILL)
-    assert verdicts(run) == [("lost_host", 1)]
-    assert f"lost_host: host 1 ({column(run.hosts, 'hostname')[1]}, 127.0.0.1) died" in stdout
-    assert column(run.cases, "status") == ["passed", "error", "pending"]
+    assert set(column(run.cases, "status")) == {"passed"}
+    assert column(run.hosts, "attempt") == [1, 1, 1, 2, 2, 2]
+    assert [row["host"] for row in run.events.to_pylist() if row["name"] == kind] == [host]
+    assert_each_row_once(run)
 
 
 def test_the_coordinator_is_told_from_the_victims_that_died_after_it(tmp_path):
     body = """
-        import psutil, support
-        hosts = [psutil.Process(on_host(flow._gang, host, os.getpid)) for host in range(3)]
+        import psutil
+        hosts = [psutil.Process(on_host(host, os.getpid)) for host in range(3)]
         hosts[1].kill()
         support.wait_until(lambda: not support.still_running(hosts), "JAX ending the victims")
-        flow.run("endless")
+        flow.run("next")
     """
-    run = run_with(tmp_path, body, "pod.hosts=3", "pod.process_ids=[1,0,2]")
-    assert verdicts(run) == [("lost_host", 1)]
+    run = run_with(tmp_path, body, "pod.hosts=3", "pod.process_ids=[1,0,2]", *NO_RETRY)
+    assert (run.status, verdicts(run)) == ("incomplete", [("lost_host", 1), ("gave_up", None)])
+    assert column(run.cases, "status") == ["passed", "error", "pending"]
+    assert column(run.findings, "message")[1] == "a host was lost 1 time, and retry.lost_hosts is 0"
 
 
-def test_sigterm_leaves_a_readable_run_and_no_process(tmp_path):
-    run, _ = strike(tmp_path, lambda driver, hosts: driver.pid, signal.SIGTERM)
-    assert verdicts(run) == [("interrupted", None)]
-    assert column(run.cases, "status") == ["passed", "pending", "pending"]
-
-
-def test_a_frozen_host_is_named_when_the_case_runs_out_of_time(tmp_path, monkeypatch):
-    monkeypatch.setattr(actors, "_PING_SECONDS", 4)
+def test_a_host_that_sleeps_with_the_gil_is_named(tmp_path):
     body = """
-        os.kill(on_host(flow._gang, 1, os.getpid), signal.SIGSTOP)
-        object.__setattr__(flow.config.timeouts, "case", 1)
-        flow.run("endless")
+        import ctypes
+        on_upload(1, lambda: ctypes.PyDLL(None).sleep(3600))
+        flow.run("next")
+    """
+    run = run_with_bad_uploads(tmp_path, body, "timeouts.heartbeat=4", *NO_RETRY)
+    assert verdicts(run) == [("hung_host", 1), ("gave_up", None)]
+    assert "its process is idle, and does not answer" in column(run.findings, "message")[0]
+
+
+def test_a_host_that_works_with_the_gil_for_longer_than_every_limit_is_left_alone(tmp_path):
+    body = """
+        def slow_down():
+            import sys, time
+            client = xrt.get_client("pjrt")
+            def upload(*arguments, copy):
+                del client._upload
+                interval, until = sys.getswitchinterval(), time.monotonic() + 12
+                sys.setswitchinterval(100)
+                time.sleep(0.1)
+                while time.monotonic() < until:
+                    pass
+                sys.setswitchinterval(interval)
+                return client._upload(*arguments, copy=copy)
+            client._upload = upload
+        on_host(1, slow_down)
+        object.__setattr__(flow.config.timeouts, "heartbeat", 4)
+        flow.run("next")
     """
     run = run_with(tmp_path, body)
-    assert (run.status, verdicts(run)) == ("incomplete", [("hung_host", 1)])
-    assert "after 1 s, the limit of timeouts.case" in column(run.findings, "message")[0]
+    assert (run.status, verdicts(run)) == ("passed", [])
+    assert column(run.cases, "wall_seconds")[1] > 12
 
 
-def test_an_error_on_one_host_cannot_be_caught_into_a_pass(tmp_path):
+def test_a_case_that_keeps_crashing_is_an_error_and_the_rest_go_on(tmp_path):
     body = """
-        def break_transfers():
-            from xrt.runtime.startup import get_client
-            get_client("pjrt")._upload = lambda *arguments, copy: 1 / 0
-        on_host(flow._gang, 1, break_transfers)
-        try:
-            flow.run("endless")
-        except Exception:
-            pass
+        real = flow._gangs._start
+        def start_and_break():
+            gang = real()
+            if flow._store.attempt == 2:
+                on_upload(1, lambda: 1 / 0)
+            return gang
+        flow._gangs._start = start_and_break
+        on_upload(1, lambda: 1 / 0)
+        assert not flow.run("next").passed
+        flow.run("spmd")
     """
-    run = run_with(tmp_path, body)
-    assert (run.status, verdicts(run)) == ("incomplete", [("crashed_host", 1)])
+    run = run_with_bad_uploads(tmp_path, body)
+    assert (run.status, verdicts(run)) == ("incomplete", [("crashed_host", 1)] * 2)
+    assert column(run.cases, "status") == ["passed", "error", "passed"]
     headline, traceback = column(run.findings, "message")[0].split("\n", 1)
-    assert headline.endswith("failed during stage endless: ZeroDivisionError: division by zero")
+    assert headline.endswith("failed during stage next: ZeroDivisionError: division by zero")
     assert "in <lambda>" in traceback
 
 
-def test_an_abort_is_reported_with_its_last_words(tmp_path):
+def test_a_case_that_runs_out_of_memory_is_not_tried_again(tmp_path):
     body = """
-        def abort(*arguments, copy):
-            os.write(2, b"Check failed: no such chip\\n")
-            os.abort()
-        def break_transfers():
-            import resource
-            from xrt.runtime.startup import get_client
-            resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-            get_client("pjrt")._upload = abort
-        on_host(flow._gang, 1, break_transfers)
-        flow.run("endless")
+        import numpy
+        on_upload(1, lambda: numpy.ones(2**50, "uint8"))
+        flow.run("next")
+        flow.run("spmd")
     """
-    run = run_with(tmp_path, body)
-    assert verdicts(run) == [("lost_host", 1)]
+    run = run_with_bad_uploads(tmp_path, body)
+    assert (run.status, verdicts(run)) == ("incomplete", [("out_of_memory", 1)])
+    assert column(run.cases, "status") == ["passed", "error", "passed"]
+
+
+def test_an_abort_is_reported_with_its_last_words_and_cannot_be_caught_into_a_pass(tmp_path):
+    body = """
+        on_upload(1, lambda: (os.write(2, b"Check failed: no such chip\\n"), os.abort()))
+        try:
+            flow.run("next")
+        except Exception:
+            pass
+    """
+    run = run_with_bad_uploads(tmp_path, body, *NO_RETRY)
+    assert (run.status, verdicts(run)) == ("incomplete", [("lost_host", 1), ("gave_up", None)])
     assert "Check failed: no such chip" in column(run.findings, "message")[0]
+
+
+def test_a_wrong_result_is_kept_though_the_host_dies_before_the_case_ends(tmp_path):
+    body = """
+        from concurrent.futures import ThreadPoolExecutor
+        def kill_once_stored(pid):
+            is_stored = lambda: "failed" in support.column(xrt.load_run(flow._store.location).cases, "status")
+            try:
+                support.wait_until(is_stored, "the wrong result")
+            finally:
+                os.kill(pid, signal.SIGKILL)
+        with ThreadPoolExecutor() as pool:
+            killing = pool.submit(kill_once_stored, on_host(1, os.getpid))
+            flow.run("next", runs=10**7)
+            killing.result()
+    """
+    run = run_with(tmp_path, body, "drill={kind: corrupt, host: 1, stage: next}")
+    assert (run.status, set(verdicts(run))) == ("failed", {("wrong_result", 1), ("lost_host", 1)})
+    assert column(run.cases, "status")[:2] == ["passed", "failed"]
+
+
+def test_the_holder_of_a_chip_is_named_and_left_running(tmp_path):
+    chip = tmp_path / "accel0"
+    with (
+        chip.open("w") as held,
+        support.started(["sleep", "3600"], stdout=held) as holder,
+        support.live_gang(tmp_path / "pod", "pod.hosts=1") as (gang, _),
+    ):
+        held.close()
+        with pytest.raises(
+            PodError, match=rf"process {holder.pid} of \w+ \(sleep 3600\) has {chip} open"
+        ) as error:
+            gang.confirm_chips_are_free(f"{tmp_path}/accel\\d+", 0.1)
+        assert [(found.kind, found.host) for found in error.value.findings] == [("tpu_held", 0)]
+        assert holder.poll() is None
+        holder.terminate()
+        gang.confirm_chips_are_free(f"{tmp_path}/accel\\d+", support.PATIENCE)
 
 
 def test_a_pipelines_own_error_shows_its_traceback_and_not_ours(tmp_path):
@@ -141,6 +227,6 @@ def test_a_ray_that_cannot_start_says_why_and_leaves_no_process(tmp_path, monkey
 def test_a_job_server_that_ray_gave_up_on_is_ended_too(monkeypatch):
     monkeypatch.setattr(ray_constants, "RAY_DASHBOARD_STARTUP_TIMEOUT_S", 0)
     before = set(support.family(os.getpid()))
-    with pytest.raises(PodError, match="could not start"), sim.simulate(sim.choose_shape("v6e", "2x2", None)):
+    with pytest.raises(PodError, match="could not start"), sim.simulate(choose_shape("v6e", "2x2", None)):
         pass
     assert support.still_running(set(support.family(os.getpid())) - before) == []

@@ -1,5 +1,7 @@
 import gc
 import itertools
+import os
+import sys
 import threading
 import types
 from concurrent.futures import ThreadPoolExecutor
@@ -7,13 +9,16 @@ from concurrent.futures import ThreadPoolExecutor
 import jax
 import numpy as np
 import pytest
-from benches import Corrupting, counters, failed_devices, measure, memory_of, typed
+from benches import Corrupting, counters, failed_devices, group, measure, memory_of, typed
+from support import ROOT, finish
 
 import xrt
+from xrt.pod.host_environment import ON_CPU
 from xrt.runtime import shardings
 from xrt.runtime.pjrt import PjrtClient
 from xrt.stages import host_device, lanes
 from xrt.stages.group import GroupSize
+from xrt.stages.loop import Bench
 from xrt.stages.strategies import STRATEGIES
 
 SMALL = {"size": "16KiB", "chunk_size": "6KiB", "runs": 2, "warmup": 1}
@@ -228,6 +233,52 @@ def test_a_client_that_skips_the_copy_fails_the_case(cheat, direction):
     assert failed_devices(measure("host_device", cheat(), direction=direction, **SMALL)) == [0, 1, 2, 3]
 
 
+@pytest.mark.parametrize("direction", ["each", "both"])
+def test_every_word_that_is_sent_differs_from_the_round_before(direction):
+    sent = []
+
+    class Keeping(PjrtClient):
+        def transfer_to_device(self, array, target):
+            sent.append(array.copy())
+            return super().transfer_to_device(array, target)
+
+    measured = measure("host_device", Keeping(), size="16KiB", devices=1, direction=direction, runs=140)
+    assert [row["passed"] for row in measured.checks] == [True]
+    assert len(sent) > 140 and all((first != second).all() for first, second in itertools.pairwise(sent))
+
+
+@pytest.mark.parametrize(("age", "pages_on"), [(1, 0), (1, 1), (2, 2), (16, 16), (64, 0)])
+def test_a_page_left_from_an_earlier_round_fails_the_case(age, pages_on):
+    earlier = []
+
+    class Stale(PjrtClient):
+        def transfer_from_device(self, data):
+            fetched = super().transfer_from_device(data)
+            pages = fetched.reshape(-1, 1024)
+            earlier.append(pages.copy())
+            if len(earlier) > age:
+                pages[100] = earlier[0][100 + pages_on]
+            return fetched
+
+    (row,) = measure("host_device", Stale(), size="1MiB", devices=1, runs=age + 1, warmup=0).checks
+    assert not row["passed"] and "elements differ; at [102400]" in row["detail"]
+
+
+def test_one_page_that_is_read_late_fails_the_case():
+    class Late(PjrtClient):
+        def transfer_to_device(self, array, target):
+            self.source = array.reshape(-1)
+            return super().transfer_to_device(array, target)
+
+        def transfer_from_device(self, data):
+            fetched = super().transfer_from_device(data)
+            fetched.reshape(-1)[1500:2524] = self.source[1500:2524]
+            return fetched
+
+    (row,) = measure("host_device", Late(), size="16KiB", devices=1, runs=1, warmup=0).checks
+    assert row["detail"].startswith("1 of 4096 elements differ; at [2048]")
+
+
 @pytest.mark.parametrize("strategy", STRATEGIES)
 @pytest.mark.parametrize("fetch", [0, 2])
 def test_one_bad_element_in_any_round_names_its_device(strategy, fetch):
@@ -265,3 +316,34 @@ def test_a_bad_shard_names_its_device_and_its_place_in_the_array():
 def test_footprints_worked_by_hand(params, on_tpu, expected):
     need = host_device.footprint(typed("host_device", **params), GroupSize(2, 4, is_tpu=on_tpu))
     assert (need.per_device, need.per_host, need.busy_devices) == expected
+
+
+def test_a_task_keeps_its_thread():
+    seen = set()
+
+    def stage(bench):
+        for _ in range(50):
+            seen.update(bench.at_once(lambda item: (item, threading.get_ident()), range(3)))
+
+    Bench(xrt.get_client(), group(), 0, {}).measure(stage)
+    assert len(seen) == len({thread for _, thread in seen}) == 3
+
+
+def kept_after(size, env=None, **params):
+    script = f"""
+import conftest, benches, psutil
+def held(size):
+    benches.measure("host_device", size=size, runs=3, **{params})
+    return psutil.Process().memory_info().rss
+before = held("1MiB")
+print(held("{size}") - before)
+"""
+    return int(finish([sys.executable, "-c", script], cwd=ROOT / "tests", env=env).stdout)
+
+
+def test_a_case_gives_its_chunks_back():
+    assert kept_after("256MiB", devices=1, strategy="pipelined", chunk_size="1MiB") < 128 * 2**20
+
+
+def test_a_cpu_host_keeps_little_however_many_threads_held_chunks():
+    assert kept_after("128MiB", os.environ | ON_CPU, strategy="chunked", chunk_size="16MiB") < 256 * 2**20

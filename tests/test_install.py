@@ -48,7 +48,7 @@ def test_a_wheel_runs_smoke_as_a_simulations_command(tmp_path):
 
 def test_a_git_url_runs_smoke(tmp_path):
     repository = tmp_path / "repository"
-    for name in ("xrt", "conf", "pipelines"):
+    for name in ("xrt", "conf", "pipelines", "cluster"):
         shutil.copytree(ROOT / name, repository / name)
     for name in ("pyproject.toml", "README.md", ".gitignore"):
         shutil.copy(ROOT / name, repository)

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import ray
-from support import column, live_gang, on_host, wait_until
+from support import column, live_gang, on_host, verdicts, wait_until
 
 import xrt
 from xrt.config.hardware import SliceShape
@@ -157,12 +157,15 @@ def test_tpu_asked_for_and_cpu_found(sim, tmp_path):
 
 
 def test_a_lost_node_then_a_short_slice_then_an_odd_replacement(sim, tmp_path):
-    with pytest.raises(PodError) as lost, live_gang(tmp_path / "pod", CPU) as (gang, new_flow):
+    with (
+        pytest.raises(PodError, match="a host was lost"),
+        live_gang(tmp_path / "pod", CPU, "retry.lost_hosts=0") as (gang, new_flow),
+    ):
         name = gang.seats[1].node.slice_name
         raylet = on_host(gang, 1, os.getppid)
         os.kill(raylet, signal.SIGKILL)
         new_flow(tmp_path / "run").run("collective", runs=10**7)
-    assert [(finding.kind, finding.host) for finding in lost.value.findings] == [("lost_host", 1)]
+    assert verdicts(xrt.load_run(tmp_path / "run")) == [("lost_host", 1)]
 
     wait_until(lambda: len(nodes.live_nodes()) == 4, "Ray giving the node up")
     assert f"slice '{name}' (v6e 2x4, 1 of 2 hosts up, missing worker 1" in refusal(tmp_path, "pod.slices=2")

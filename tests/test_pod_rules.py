@@ -11,7 +11,6 @@ from xrt.config.schema import PodConfig
 from xrt.errors import InputError
 from xrt.orchestrator.destination import choose_destination
 from xrt.pod import nodes, rollcall, slices, target
-from xrt.pod.blame import KILLED, Evidence, Failure, blame
 from xrt.pod.gang import confirm_backends
 from xrt.pod.subsets import Place, PodShape
 from xrt.runtime.startup import Backend, LocalDevice
@@ -71,24 +70,6 @@ def backend(platform="tpu", devices=4, total=12):
 def test_confirming_platform_and_devices(backends, per_host, expected):
     findings = confirm_backends(dict(enumerate(backends)), NAMES, "tpu", per_host)
     assert [finding.message for finding in findings] == expected
-
-
-RAISED = Failure("ConnectionError: peer closed", "Traceback: ...")
-
-
-@pytest.mark.parametrize(
-    ("errors", "signs", "expected"),
-    [
-        ({0: RAISED}, {"gone": {2}}, ("lost_host", 2)),
-        ({0: RAISED}, {"dead": {2}}, ("lost_host", 2)),
-        ({0: KILLED}, {"dead": {0, 1, 2}}, ("lost_host", 0)),
-        ({0: KILLED}, {"dead": {0, 1}, "silent": {3}}, ("hung_host", 3)),
-        ({1: RAISED}, {}, ("crashed_host", 1)),
-        ({}, {}, ("timeout", None)),
-    ],
-)
-def test_victims_are_not_blamed(errors, signs, expected):
-    assert [(found.kind, found.host) for found in blame(Evidence("", NAMES, errors, **signs))] == [expected]
 
 
 def slice_nodes(name, pod_type, topology, workers, tpus=4, free=None):

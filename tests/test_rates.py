@@ -7,8 +7,8 @@ from support import new_store
 from typer.testing import CliRunner
 
 from xrt.analysis import ceilings
+from xrt.analysis.digest import series_of
 from xrt.analysis.scaling import fit_line
-from xrt.analysis.summary import summarize_timings
 from xrt.cli.main import app
 from xrt.config.hardware import generations
 from xrt.results.tables import make_table
@@ -37,14 +37,14 @@ def samples(*rows, **shared):
     ],
 )
 def test_2_gb_among_8_in_50_ms(op, bus):
-    (row,) = summarize_timings(samples(op=op, bytes=2 * GB, seconds=0.05, group_size=8)).to_pylist()
+    (row,) = (at.summary for at in series_of(samples(op=op, bytes=2 * GB, seconds=0.05, group_size=8)))
     assert (row["gb_per_second"], row["bus_gb_per_second"]) == pytest.approx((40, bus))
 
 
 def test_links_are_summarised_with_their_like_and_the_slowest_pair_is_named():
     rows = [(0, 1, 1, 1.0), (2, 1, 1, 3.0), (1, 2, 1, 2.0), (5, 1, 4, 9.0)]
     named = [dict(zip(("peer", "device", "hops", "seconds"), row, strict=True)) for row in rows]
-    near, far = summarize_timings(samples(*named, op="receive", fabric="ICI", bytes=GB)).to_pylist()
+    near, far = (at.summary for at in series_of(samples(*named, op="receive", fabric="ICI", bytes=GB)))
     assert (near["hops"], near["median_seconds"], near["slowest_peer"], near["slowest_device"]) == (
         1,
         2,
@@ -150,10 +150,12 @@ def test_weak_scaling_and_its_fits(tmp_path):
         (hosts, size, size, hosts * 1e-5 + size / (100e9 / hosts)) for hosts in (4, 1) for size in sizes
     ]
     lines = shown(tmp_path, "weak", points)
-    assert lines[1:3] == ["sums (all_reduce, weak scaling)", "case hosts median GB/s bus speed-up efficiency"]
-    assert lines[7:12] == [
-        "all_reduce 1 GiB 1 10.7 ms 99.9 99.9 1 100%",
-        "4 43 ms 25 43.7 1.75 44%",
+    header = "hosts median spread GB/s bus speed-up efficiency slowest"
+    assert lines[1:3] == ["sums (all_reduce, weak scaling)", header]
+    assert lines[9:15] == [
+        "all_reduce 1 GiB",
+        "1 10.7 ms - 99.9 99.9 1 100% 0/0",
+        "4 43 ms - 25 43.7 1.75 44% 0/0",
         "fit hosts latency GB/s error",
         "all_reduce 1 10 us 100 <1%",
         "4 40 us 25 <1%",
@@ -163,4 +165,4 @@ def test_weak_scaling_and_its_fits(tmp_path):
 def test_strong_scaling_is_against_the_fewest_hosts(tmp_path):
     """The bus bandwidth goes from 4 GB/s on 2 hosts to 3.75 on 8."""
     lines = shown(tmp_path, "strong", [(8, 8 * GB, GB, 0.5), (2, 8 * GB, 4 * GB, 1.5)])
-    assert [line.split()[-2:] for line in lines[3:5]] == [["1", "100%"], ["3.75", "94%"]]
+    assert [line.split()[-3:-1] for line in lines[4:6]] == [["1", "100%"], ["3.75", "94%"]]

@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 from types import SimpleNamespace
 
+import psutil
 import pytest
 import support
 from support import ROOT, SMOKE_CASES, XRT, column
@@ -101,6 +102,22 @@ def test_a_jobs_relative_output_goes_to_a_lasting_place(sim):
     )
     assert (run.status, run.out) == ("passed", str(sim.home / "xrt-runs" / "runs" / "mine"))
     assert f"Results: {run.out}" in log
+
+
+def test_a_stopped_job_leaves_no_host_and_resumes_as_another(sim, tmp_path):
+    environment = {**os.environ, **sim.variables}
+    options = "--working-dir", ".", "--submission-id", "stopped", "--no-wait"
+    command = ["python", "-m", "xrt", *support.until_struck(tmp_path, "pod.platform=cpu")]
+    job = support.finish([RAY, "job", "submit", *options, "--", *command], cwd=ROOT, env=environment)
+    assert job.returncode == 0, job.stderr
+    support.wait_until(lambda: list(tmp_path.glob("cases/case-*")), "a stored case")
+    hosts = list(map(psutil.Process, column(xrt.load_run(tmp_path).hosts, "pid")))
+    assert support.finish([RAY, "job", "stop", "stopped"], env=environment).returncode == 0
+    support.wait_until(lambda: not support.still_running(hosts), "the hosts ending")
+    assert xrt.load_run(tmp_path).status == "incomplete"
+    run, _ = submit(sim, "resume", tmp_path)
+    assert (run.status, set(column(run.cases, "status"))) == ("passed", {"passed"})
+    support.assert_each_row_once(run)
 
 
 def test_the_simulation_stays_on_loopback(sim):

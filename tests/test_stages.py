@@ -1,12 +1,17 @@
 import dataclasses
+import itertools
+import sys
 import threading
+import types
 
 import numpy as np
 import pytest
 from benches import counters, failed_devices, group, measure
+from support import finish
 
 import xrt
 from xrt.runtime.pjrt import PjrtClient
+from xrt.stages import loop
 from xrt.stages.compare import Expected, Verdict, compare
 from xrt.stages.loop import Bench, Operation, Task
 
@@ -51,6 +56,42 @@ def test_devices_are_timed_at_once_and_apart():
 
     timings = Bench(PjrtClient(), group(), 0, {}).measure(stage).timings
     assert len({row["start"] + row["seconds"] for row in timings}) == 4
+
+
+@pytest.mark.parametrize("slow", range(4))
+def test_a_device_that_ends_late_lends_its_time_to_no_other(slow, monkeypatch):
+    """The slow device, and so the whole array, is ready only once each of the others has read the clock."""
+    on, ticks, readings = group(), itertools.count(), threading.Semaphore(0)
+    device, has_waited, others_done = list(on.ordinals)[slow], threading.local(), threading.Event()
+
+    def clock():
+        now = next(ticks)
+        if vars(has_waited).pop("for_another", False):
+            readings.release()
+        return now
+
+    class Late(PjrtClient):
+        def wait(self, data):
+            if data.sharding.device_set == {device}:
+                assert all(readings.acquire(timeout=60) for _ in range(3))
+                others_done.set()
+            elif device in data.sharding.device_set:
+                assert others_done.wait(60)
+            else:
+                has_waited.for_another = True
+
+    def stage(bench):
+        data = bench.client.transfer_to_device(np.zeros(4, np.float32), on.sharding(("x",)))
+        bench.time_steps(Operation("step"), lambda: data)
+
+    monkeypatch.setattr(loop, "time", types.SimpleNamespace(perf_counter=clock, time=lambda: 0))
+    seconds = {row["device"]: row["seconds"] for row in Bench(Late(), on, 0, {}).measure(stage).timings}
+    assert seconds.pop(slow) > max(seconds.values())
+
+
+def test_a_run_does_not_wait_for_scipy():
+    script = "import sys, xrt.orchestrator.runner, xrt.report.page.document; print('scipy' in sys.modules)"
+    assert finish([sys.executable, "-c", script]).stdout == "False\n"
 
 
 @pytest.mark.parametrize("client", ["pjrt", "ifrt"])

@@ -4,14 +4,13 @@ import sys
 
 import pyarrow.parquet as pq
 import pytest
-from support import ROOT, column, finish, new_store
+from stored_runs import FORMAT_1
+from support import column, finish, new_store
 
 import xrt
 from xrt.errors import StoreError
 from xrt.results.folder import Folder
 from xrt.results.tables import SCHEMAS, make_table
-
-STORED = ROOT / "tests" / "runs" / "format-1"
 
 
 def case(name, **more):
@@ -69,7 +68,7 @@ def put_and_die(self, path, data, put=Folder._put, left=iter(range({writes_befor
         os.kill(os.getpid(), signal.SIGKILL)
     put(self, path, data)
 
-store = RunStore({str(tmp_path)!r}, config={{}}, versions={{}})
+store = RunStore.create({str(tmp_path)!r}, config={{}}, versions={{}})
 commit("a")
 Folder._put = put_and_die
 commit("b")
@@ -102,36 +101,15 @@ def test_discarding_spares_the_users_files(tmp_path):
     assert Folder(str(tmp_path)).list() == ["notes.txt"]
 
 
-def test_a_folder_with_a_tables_name_is_refused(tmp_path):
-    (tmp_path / "events").mkdir()
-    with pytest.raises(xrt.InputError, match="already holds 'events'"):
+@pytest.mark.parametrize("name", ["events", "report.html"])
+def test_a_folder_that_holds_one_of_a_runs_names_is_refused(tmp_path, name):
+    (tmp_path / name).mkdir()
+    with pytest.raises(xrt.InputError, match=f"already holds '{name}'"):
         new_store(tmp_path)
 
 
-def test_a_damaged_part_is_named(store, tmp_path):
-    (part,) = (tmp_path / "run" / "timings").glob("case-*")
-    part.write_bytes(part.read_bytes()[:100])
-    with pytest.raises(xrt.InputError, match=part.name):
-        _ = xrt.load_run(store.location).timings
-
-
-@pytest.mark.parametrize(
-    ("manifest", "expected"),
-    [
-        ('{"format_version": 99}', "format version 99"),
-        ("{}", "is not xrt's"),
-        ("{", "cannot read"),
-        ("[]", "read"),
-    ],
-)
-def test_a_strange_manifest_is_named(tmp_path, manifest, expected):
-    (tmp_path / "run.json").write_text(manifest)
-    with pytest.raises(xrt.InputError, match=expected):
-        xrt.load_run(tmp_path)
-
-
 def test_a_run_of_format_1_opens_whole():
-    run = xrt.load_run(STORED)
+    run = xrt.load_run(FORMAT_1)
     assert (run.status, run.platform, run.pod["hosts"]) == ("passed", "cpu", 2)
     assert {table: getattr(run, table).num_rows for table in SCHEMAS} == {
         "hosts": 2,
@@ -144,14 +122,3 @@ def test_a_run_of_format_1_opens_whole():
         "events": 10,
     }
     assert json.loads(run.cases["params"][0].as_py())["size"] == 2**20
-
-
-def test_reading_imports_neither_jax_nor_ray():
-    script = f"""
-import sys, xrt
-from xrt.cli.main import app
-xrt.load_run({str(STORED)!r}).timings
-app(["show", {str(STORED)!r}], standalone_mode=False)
-print(sorted({{"jax", "ray"}} & sys.modules.keys()))
-"""
-    assert finish([sys.executable, "-c", script]).stdout.splitlines()[-1] == "[]"

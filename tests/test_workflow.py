@@ -2,6 +2,7 @@
 
 import json
 import os
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -141,6 +142,11 @@ def test_mistakes_in_a_pipeline_leave_the_gang_usable(flow):
 
 def test_hosts_run_at_full_priority(pod):
     assert on_host(pod[0], 1, lambda: os.nice(0)) == os.nice(0)
+
+
+def test_a_cpu_host_starts_with_its_malloc_settings(pod):
+    at_start = on_host(pod[0], 1, lambda: Path("/proc/self/environ").read_text())
+    assert "glibc.malloc.hugetlb=1" in at_start
 
 
 def test_one_slice_does_not_wait_for_the_others_that_its_nodes_were_made_for(pod):

@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING
 from xrt.version import VERSION
 
 if TYPE_CHECKING:
-    from xrt.api import run
+    from xrt.analysis.acceptance import Judgement
+    from xrt.api import resume, run
     from xrt.cli.main import run_pipeline
     from xrt.dispatch.dispatcher import get_dispatcher
     from xrt.dispatch.ops import register_op
@@ -38,6 +39,7 @@ __all__ = [
     "Explanation",
     "HandleError",
     "InputError",
+    "Judgement",
     "Program",
     "ProgramError",
     "Run",
@@ -53,6 +55,7 @@ __all__ = [
     "host_op",
     "load_run",
     "register_op",
+    "resume",
     "run",
     "run_pipeline",
     "to_hlo_sharding",
@@ -72,6 +75,7 @@ _HOMES = {
     "Explanation": "xrt.graph.explanation",
     "HandleError": "xrt.runtime.errors",
     "InputError": "xrt.errors",
+    "Judgement": "xrt.analysis.acceptance",
     "Program": "xrt.runtime.program",
     "ProgramError": "xrt.runtime.errors",
     "Run": "xrt.results.run",
@@ -87,6 +91,7 @@ _HOMES = {
     "host_op": "xrt.graph.markers",
     "load_run": "xrt.results.run",
     "register_op": "xrt.dispatch.ops",
+    "resume": "xrt.api",
     "run": "xrt.api",
     "run_pipeline": "xrt.cli.main",
     "to_hlo_sharding": "xrt.runtime.hlo_sharding",

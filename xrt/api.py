@@ -1,10 +1,12 @@
-"""`xrt.run`."""
+"""`xrt.run` and `xrt.resume`."""
 
+import functools
 import os
-from collections.abc import Sequence
+import traceback
+from collections.abc import Callable, Sequence
 
-from xrt.config.load import load_config
-from xrt.errors import InputError
+from xrt.config.load import load_config, naming_the_file
+from xrt.errors import InputError, StoreError
 from xrt.report.progress import terminal_progress
 from xrt.results.run import Run
 
@@ -14,11 +16,52 @@ def run(config: str | os.PathLike[str], overrides: Sequence[str] = ()) -> Run:
 
     Bad input raises InputError. A run that fails or cannot finish is returned, and its `status` says so.
     """
-    if isinstance(overrides, str):
-        raise InputError(f"overrides must be a list, such as [{overrides!r}]")
-    loaded = load_config(os.fspath(config), overrides)
+    loaded = load_config(os.fspath(config), _listed(overrides))
     # Only now, so that a mistake in the config is reported without waiting for Ray and JAX to import.
+    from xrt.orchestrator.destination import outside_run
     from xrt.orchestrator.runner import run_config
 
+    with naming_the_file(os.fspath(config), overrides), terminal_progress() as progress:
+        if loaded.imported:
+            from xrt.report.microbenchmarks.files import check_folders
+
+            check_folders(loaded.imported, outside_run)
+        return _with_its_files(run_config(loaded, progress), progress.say)
+
+
+def resume(run: str | os.PathLike[str], overrides: Sequence[str] = ()) -> Run:
+    """Runs a stored run's pending and errored cases. Only `timeouts` and `retry` may be overridden."""
+    from xrt.orchestrator.runner import resume_run
+
     with terminal_progress() as progress:
-        return run_config(loaded, progress)
+        return _with_its_files(resume_run(os.fspath(run), _listed(overrides), progress), progress.say)
+
+
+def _with_its_files(run: Run, say: Callable[[str], None]) -> Run:
+    say(_reported(run))
+    if run.config.get("imported"):
+        from xrt.orchestrator.destination import result_folder
+        from xrt.report.microbenchmarks.files import write_result_files
+
+        write_result_files(run, functools.partial(result_folder, run), say)
+    return run
+
+
+def _reported(run: Run) -> str:
+    """The verdict is stored, and stands whatever becomes of the page."""
+    try:
+        from xrt.report.page.document import write_page
+
+        return f"Report: {write_page(run)}"
+    except (InputError, StoreError) as error:
+        return f"No report: {error}"
+    except KeyboardInterrupt:
+        return "No report: it was told to stop. `xrt report` writes one."
+    except Exception:
+        return f"No report: a bug in xrt\n{traceback.format_exc()}"
+
+
+def _listed(overrides: Sequence[str]) -> Sequence[str]:
+    if isinstance(overrides, str):
+        raise InputError(f"overrides must be a list, such as [{overrides!r}]")
+    return overrides

@@ -1,9 +1,16 @@
 """Phrases that messages are built from."""
 
 import difflib
+import re
 from collections.abc import Iterable, Sequence
 
 _LISTED = 8
+# What would steer a terminal, reverse the text after it, or cannot be encoded.
+_NOT_TEXT = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
+
+
+def printable(text: str) -> str:
+    return _NOT_TEXT.sub("?", text)
 
 
 def unknown(what: str, name: object, known: Iterable[str]) -> str:
@@ -12,6 +19,10 @@ def unknown(what: str, name: object, known: Iterable[str]) -> str:
     nearest = difflib.get_close_matches(str(name).lower(), choices, n=1)
     guess = f" Did you mean '{nearest[0]}'?" if nearest else ""
     return f"unknown {what} '{name}'.{guess} Choose from: {', '.join(choices)}."
+
+
+def first_line(error: Exception) -> str:
+    return str(error).partition("\n")[0]
 
 
 def plural(count: int, noun: str) -> str:

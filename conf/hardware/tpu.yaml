@@ -36,6 +36,7 @@ v5p:
   peaks: {bf16_tflops: 459, hbm: 2765, ici_link: 90, ici_all_links: 600, dcn: 6.25}
 v6e:
   ray_name: v6e
+  aliases: [trillium]
   compiler_name: v6e
   device_kind: TPU v6 lite
   cores_per_chip: 1
@@ -45,7 +46,7 @@ v6e:
   peaks: {bf16_tflops: 918, hbm: 1638, ici_link: 90, ici_all_links: 400, dcn: 12.5, pcie: 32}
 7x:
   ray_name: v7x
-  aliases: [tpu7x]
+  aliases: [tpu7x, ironwood]
   compiler_name: tpu7x
   device_kind: TPU7x
   cores_per_chip: 2

@@ -101,10 +101,13 @@ def with_ideal(timings: pa.Table, ceilings: Ceilings) -> pa.Table:
 def implausible(timings: pa.Table, ceilings: Ceilings) -> list[Finding]:
     """For each op on each host, the device whose median is furthest beyond belief, if any is."""
     seconds, too_fast = timings["seconds"].to_numpy(), []
-    for sample, rows in grouped(timings, [*_SETTING, "host", "device", "clock"]):
-        least, median = ceilings.least_credible_seconds(sample), float(np.median(seconds[rows]))
-        if least and median < least:
-            too_fast.append(((ceilings.ideal_seconds(sample) or least) / median, sample))
+    for setting, rows in grouped(timings, _SETTING):
+        least = ceilings.least_credible_seconds(setting)
+        if not least or seconds[rows].min() >= least:  # A pod has thousands of devices, and most are sound.
+            continue
+        for place, own in grouped(timings.take(rows), ["host", "device", "clock"]):
+            if (median := float(np.median(seconds[rows[own]]))) < least:
+                too_fast.append(((ceilings.ideal_seconds(setting) or least) / median, setting | place))
     worst = {(at["op"], at["host"]): (share, at) for share, at in sorted(too_fast, key=lambda item: item[0])}
     return [
         Finding(

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 Row = Mapping[str, Any]
-SIZES = ("size", "total_size")
+SIZES = ("size", "total_size", "part_size")
 _FEWEST_SIZES = 3  # Two would fit exactly, and so say nothing about the error.
 
 
@@ -24,11 +24,13 @@ class Fit:
 
 def fit_line(sizes: Sequence[float], seconds: Sequence[float]) -> Fit:
     """Least relative error, so that the largest size does not settle the latency. No term is negative."""
-    from scipy.optimize import nnls  # Slow to import, and most runs have nothing to fit.
-
     largest = max(sizes)
     terms = np.stack([np.ones(len(sizes)), np.divide(sizes, largest)], axis=1) / np.array(seconds)[:, None]
-    (latency, longest), miss = nnls(terms, np.ones(len(sizes)))
+    # SciPy's nnls takes longer to import than a summary does to make, and two terms leave only three tries.
+    tries = [
+        np.linalg.lstsq(terms * kept, np.ones(len(sizes)))[0] * kept for kept in ([1, 1], [1, 0], [0, 1])
+    ]
+    miss, latency, longest = min((np.linalg.norm(terms @ at - 1), *at) for at in tries if min(at) >= 0)
     rate = float(largest / longest / 1e9) if longest > 1e-9 * latency else None
     return Fit(float(latency), rate, float(miss / np.sqrt(len(sizes) - 2)))
 
@@ -72,14 +74,14 @@ def size_fits(cases: Sequence[Row]) -> list[dict[str, Any]]:
 
 
 def _measured(cases: Sequence[Row]) -> Iterator[tuple[Row, Row]]:
-    """Where an op crosses several fabrics, the slowest stands for it."""
+    """Links are set against their like. Of any other op, the slowest fabric stands for all."""
     for case in cases:
         if case["status"] == "passed":
-            slowest: dict[tuple[str, str], Row] = {}
+            slowest: dict[str, Row] = {}
             for timing in case["timings"]:
-                rival = slowest.setdefault((timing["op"], timing["clock"]), timing)
-                if timing["median_seconds"] > rival["median_seconds"]:
-                    slowest[timing["op"], timing["clock"]] = timing
+                series = _setting(case, timing)
+                if timing["median_seconds"] > slowest.setdefault(series, timing)["median_seconds"]:
+                    slowest[series] = timing
             yield from ((case, timing) for timing in slowest.values())
 
 
@@ -88,6 +90,7 @@ def _naming(case: Row, timing: Row, without: Sequence[str] = ()) -> dict[str, An
     return {
         **{name: case[name] for name in ("stage", "scaling", "repeat", "hosts")},
         **{name: timing[name] for name in ("op", "clock")},
+        **{name: timing[name] if timing["op"] == "receive" else None for name in ("fabric", "hops")},
         "params": params,
     }
 
@@ -100,5 +103,7 @@ def _throughput(case: Row, timing: Row) -> float:
     """In proportion to what all hosts get through in a second, from the amounts that really ran."""
     # Bus bandwidth, since on a perfect fabric it is the one that stays level as a collective grows.
     moved = timing["bus_gb_per_second"] or timing["gb_per_second"]
-    for_one_device = moved or timing["work_per_second"] / timing["group_size"]
+    # Devices share out a model's work, but each of them takes part in every call to the runtime.
+    sharers = 1 if case["kind"] == "runtime" else timing["group_size"]
+    for_one_device = moved or timing["work_per_second"] / sharers
     return float(for_one_device * case["hosts"])

@@ -12,6 +12,18 @@ from xrt.wording import plural
 
 app = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="Bring up a cluster to run on.")
 
+Accelerator = Annotated[str, typer.Option(help="v4, v5e, v5p, v6e or 7x, or a pod type such as v6e-16.")]
+Topology = Annotated[
+    str | None, typer.Option(help="The chips of one slice. Default: the pod type's, or 4x4.")
+]
+Slices = Annotated[int, typer.Option(min=1, help="How many slices.")]
+ChipsPerHost = Annotated[int | None, typer.Option(help="4 makes a 2x4 slice two hosts.")]
+To = Annotated[str | None, typer.Option(metavar="FILE", help="Write here, and not to standard output.")]
+
+
+def _say(notice: str) -> None:
+    print(notice, file=sys.stderr)
+
 
 @app.command()
 def sim(
@@ -19,15 +31,16 @@ def sim(
         list[str] | None,
         typer.Argument(metavar="-- COMMAND", help="Run this on the slice, then exit with its status."),
     ] = None,
-    accelerator: Annotated[str, typer.Option(help="v4, v5e, v5p, v6e or 7x.")] = "v6e",
-    topology: Annotated[str, typer.Option(help="The chips of one slice.")] = "4x4",
-    slices: Annotated[int, typer.Option(min=1, help="How many slices.")] = 1,
-    chips_per_host: Annotated[int | None, typer.Option(help="4 makes a 2x4 slice two hosts.")] = None,
+    accelerator: Accelerator = "v6e",
+    topology: Topology = None,
+    slices: Slices = 1,
+    chips_per_host: ChipsPerHost = None,
     port: Annotated[int, typer.Option(min=0, max=65535, help="The job server's port; 0 finds one.")] = 0,
 ) -> None:
     """Simulate a TPU slice on this machine, for runs with pod.platform=cpu."""
+    from xrt.config.shapes import choose_shape
     from xrt.pod.errors import PodError
-    from xrt.pod.sim import choose_shape, simulate
+    from xrt.pod.sim import simulate
 
     exits.stop_on_signals()
     status = 130 if command else 0
@@ -50,3 +63,69 @@ def sim(
                 print("# Ready. Ctrl-C stops it.", flush=True)
                 simulated.serve()
     sys.exit(status)
+
+
+@app.command()
+def kuberay(
+    arguments: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="CONFIG KEY=VALUE", help="What a job gives `xrt run`. Default: accept."),
+    ] = None,
+    accelerator: Accelerator = "v6e",
+    topology: Topology = None,
+    slices: Slices = 1,
+    chips_per_host: ChipsPerHost = None,
+    kind: Annotated[str, typer.Option(help="job runs once and ends; cluster stays up.")] = "job",
+    out: Annotated[
+        str | None, typer.Option(help="A job's results: gs://BUCKET/RUN, or a folder on --volume.")
+    ] = None,
+    volume: Annotated[
+        str | None, typer.Option(metavar="CLAIM[:PATH]", help="Mount this on the head, at /results or PATH.")
+    ] = None,
+    image: Annotated[str | None, typer.Option(help="Your build of cluster/Dockerfile.")] = None,
+    name: Annotated[str | None, typer.Option(help="Default: xrt-CONFIG, or xrt for a cluster.")] = None,
+    namespace: Annotated[str | None, typer.Option(help="Default: kubectl's.")] = None,
+    service_account: Annotated[str | None, typer.Option(help="The pods' Kubernetes account.")] = None,
+    node_selector: Annotated[
+        list[str] | None, typer.Option(metavar="LABEL=VALUE", help="Also ask this of each TPU node.")
+    ] = None,
+    retries: Annotated[int, typer.Option(min=0, max=1000, help="How often a failed job is resumed.")] = 2,
+    plan: Annotated[bool, typer.Option(help="Plan the job first. Needs its files on this machine.")] = True,
+    to: To = None,
+) -> None:
+    """Write a RayJob or a RayCluster for KubeRay on GKE."""
+    from xrt.config.shapes import choose_shape
+    from xrt.manifests.entrypoint import Job
+    from xrt.manifests.kuberay import Pods, kuberay_manifest
+    from xrt.manifests.rendering import deliver
+
+    with exits.plain_errors():
+        shape = choose_shape(accelerator, topology, chips_per_host)
+        pods = Pods(image, namespace, service_account, volume, node_selector or [])
+        job = Job(arguments or [], out, retries, plan)
+        deliver(kuberay_manifest(shape, slices, kind, name, pods, job, _say), to)
+
+
+@app.command()
+def gce(
+    project: Annotated[str, typer.Option(help="The Google Cloud project's id.")],
+    zone: Annotated[str, typer.Option(help="Where you have TPU quota, such as us-east5-b.")],
+    accelerator: Accelerator = "v6e",
+    topology: Topology = None,
+    slices: Slices = 1,
+    chips_per_host: ChipsPerHost = None,
+    capacity: Annotated[str, typer.Option(help="on-demand, spot or reserved.")] = "on-demand",
+    runtime_version: Annotated[
+        str | None, typer.Option(help="The TPU VMs' software. Default: the generation's own.")
+    ] = None,
+    name: Annotated[str, typer.Option(help="The cluster's name.")] = "xrt",
+    to: To = None,
+) -> None:
+    """Write a file for `ray up`, which starts a head and TPU VMs."""
+    from xrt.config.shapes import choose_shape
+    from xrt.manifests.gce import Cloud, launcher_file
+    from xrt.manifests.rendering import deliver
+
+    with exits.plain_errors():
+        shape = choose_shape(accelerator, topology, chips_per_host)
+        deliver(launcher_file(shape, slices, name, Cloud(project, zone, capacity, runtime_version)), to)

@@ -1,12 +1,17 @@
 """Exit codes, and how errors and signals become them."""
 
 import contextlib
+import json
+import shlex
 import signal
 import sys
 from collections.abc import Iterator
 from types import FrameType
+from typing import NoReturn
 
 from xrt.errors import InputError, StoreError
+from xrt.results.locations import scrubbed
+from xrt.wording import printable
 
 BAD_INPUT = 2
 FOR_STATUS = {"passed": 0, "failed": 1, "incomplete": 3}
@@ -18,8 +23,20 @@ def plain_errors(*also_incomplete: type[Exception]) -> Iterator[None]:
     try:
         yield
     except expected as error:
-        print(f"xrt: {error}", file=sys.stderr)
+        print(f"xrt: {printable(scrubbed(str(error)))}", file=sys.stderr)
         sys.exit(BAD_INPUT if isinstance(error, InputError) else FOR_STATUS["incomplete"])
+
+
+def end_unread(error: StoreError | KeyboardInterrupt) -> NoReturn:
+    """Ends `run` or `resume` when there is no stored run to take the last line from."""
+    out = platform = None
+    if isinstance(error, StoreError):
+        out, platform = error.out, error.platform
+        print(f"xrt: {printable(str(error))}", file=sys.stderr)
+    if out:
+        print(f"To go on: xrt resume {shlex.quote(out)}")
+    print(json.dumps({"status": "incomplete", "platform": platform, "out": out}), flush=True)
+    sys.exit(FOR_STATUS["incomplete"])
 
 
 def stop_on_signals() -> None:

@@ -1,14 +1,17 @@
 """The `xrt` command. Each command imports what it needs itself, so `--help` and `show` stay light."""
 
+import atexit
 import dataclasses
 import functools
+import gc
 import json
 import sys
 from typing import Annotated, NoReturn
 
 import typer
 
-from xrt.cli import cluster, exits
+from xrt.cli import cluster, compare, exits
+from xrt.errors import StoreError
 from xrt.report import text
 from xrt.version import VERSION
 
@@ -44,18 +47,36 @@ def run(config: ConfigName, overrides: Overrides = None) -> NoReturn:
 
     Exits with 0 if it passed, 1 if a check or gate failed, 2 on bad input, and 3 if it could not finish.
     """
+    _drive("run", config, overrides or [])
+
+
+@app.command()
+def resume(
+    path: RunPath,
+    overrides: Annotated[
+        list[str] | None, typer.Argument(metavar="KEY=VALUE", help="Of timeouts.* and retry.* alone.")
+    ] = None,
+) -> NoReturn:
+    """Finish an interrupted run: run its pending and errored cases. Exits as `run` does."""
+    _drive("resume", path, overrides or [])
+
+
+def _drive(command: str, source: str, overrides: list[str]) -> NoReturn:
     exits.stop_on_signals()
     with exits.plain_errors():
         try:
             from xrt import api
             from xrt.report.summary import outcome, print_summary
 
-            result = api.run(config, overrides or [])
-        except KeyboardInterrupt:  # Once a run exists, it records the interruption itself.
-            print(json.dumps({"status": "incomplete", "platform": None, "out": None}), flush=True)
-            sys.exit(exits.FOR_STATUS["incomplete"])
-        print_summary(result, text.console())
+            result = getattr(api, command)(source, overrides)
+        except (KeyboardInterrupt, StoreError) as error:  # Once a run is open, it records these itself.
+            exits.end_unread(error)
+        try:
+            print_summary(result, text.console())
+        except StoreError as error:  # The verdict is stored, and stands.
+            print(f"xrt: no summary: {error}", file=sys.stderr)
     print(json.dumps(outcome(result)), flush=True)
+    atexit.register(gc.freeze)  # Python would go through all that JAX and Ray imported, only to end.
     sys.exit(exits.FOR_STATUS[result.status])
 
 
@@ -72,13 +93,17 @@ def plan(
 
     With --compile, exits with 1 if the compiler fails a case that a run would not skip.
     """
-    from xrt.config.load import load_config
+    from xrt.config.load import load_config, naming_the_file
+
+    with exits.plain_errors():
+        loaded = load_config(config, overrides or [])
+    # Only now, so that a mistake in the file is reported without waiting for JAX to import.
     from xrt.orchestrator.preview import describe_plan, would_fail
     from xrt.report.listings import print_plan
 
-    with exits.plain_errors():
+    with exits.plain_errors(), naming_the_file(config, overrides or []):
         say = functools.partial(text.console(stderr=True).print, soft_wrap=True)
-        planned = describe_plan(load_config(config, overrides or []), say if compiling else None)
+        planned = describe_plan(loaded, say if compiling else None)
     if as_json:
         print(json.dumps(planned))
     else:
@@ -100,17 +125,33 @@ def show(path: RunPath, as_json: AsJson = False) -> None:
             print_summary(load_run(path), text.console())
 
 
+app.command()(compare.compare)
+
+
+@app.command()
+def report(
+    path: RunPath,
+    to: Annotated[str | None, typer.Option(metavar="PATH", help="In place of RUN/report.html.")] = None,
+) -> None:
+    """Write a stored run, finished or not, as one HTML page that works offline."""
+    from xrt.report.page.document import write_page
+    from xrt.results.run import load_run
+
+    with exits.plain_errors():
+        print(f"Wrote {write_page(load_run(path), to)}")
+
+
 @app.command()
 def export(
     path: RunPath,
-    form: Annotated[str, typer.Option("--format", metavar="FORMAT", help="junit")],
+    form: Annotated[str, typer.Option("--format", metavar="FORMAT", help="csv, junit or perfetto.")],
     to: Annotated[str, typer.Option(metavar="PATH", help="A file or URI.")],
 ) -> None:
     """Write a stored run in another tool's format."""
     from xrt.report.exports import export_run
 
     with exits.plain_errors():
-        print(f"Wrote {export_run(path, form, to)}")
+        print(f"Wrote {export_run(path, form, to, print)}")
 
 
 @app.command()

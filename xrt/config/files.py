@@ -1,53 +1,57 @@
-"""Reads a YAML file strictly."""
+"""Reads a user's text file, however an editor saved it."""
 
-import io
+import codecs
+import json
 import re
 from pathlib import Path
 from typing import Any
 
-import yaml
-from omegaconf import DictConfig, OmegaConf
-from omegaconf.errors import OmegaConfBaseException
-
+from xrt.config import strict_yaml
+from xrt.config.limits import MAX_FILE_BYTES
+from xrt.config.values import format_size
 from xrt.errors import InputError
 
-# YAML reads 010 in base 8 and 1:30 in base 60.
-_ODD_BASE = re.compile(r"[-+]?(0[\d_]+|\d[\d_]*(:[0-5]?\d)+(\.\d*)?)")
+# JSON writes a character beyond the first 65,536 as two escapes, which YAML refuses.
+_SURROGATE_PAIR = re.compile(r"(?<!\\)\\ud[89ab][0-9a-f]{2}\\ud[c-f][0-9a-f]{2}", re.IGNORECASE)
 
 
-def read_mapping(path: Path, what: str) -> Any:
+def read_text(path: Path, errors: str = "strict") -> str:
+    """UTF-8, or UTF-16 with a byte order mark."""
     try:
-        content = path.read_bytes()  # YAML finds the encoding from the byte order mark.
+        with path.open("rb") as file:
+            content = file.read(MAX_FILE_BYTES + 1)
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
+    if len(content) > MAX_FILE_BYTES:
+        raise InputError(f"{path} is larger than the limit of {format_size(MAX_FILE_BYTES)}")
+    is_wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        refuse_odd_bases(content)
-        raw = OmegaConf.load(io.BytesIO(content))
-    except yaml.YAMLError as error:
-        raise InputError(f"{path} is not valid YAML: {_yaml_problem(error)}") from None
-    except OmegaConfBaseException as error:
-        raise InputError(f"{path}: {error.full_key}: {first_line(error)}") from None
+        text = content.decode("utf-16" if is_wide else "utf-8-sig", errors)
+    except UnicodeDecodeError as error:
+        line = content.count(b"\n", 0, error.start) + 1
+        raise InputError(f"{path}: line {line} is not UTF-8 text; save the file as UTF-8") from None
+    if "\0" in text:
+        raise InputError(f"{path} is not text, or is UTF-16 with no byte order mark; save it as UTF-8")
+    return text
+
+
+def read_mapping(path: Path, what: str) -> dict[str, Any]:
+    """From YAML, or from JSON, which is YAML too."""
+    text = read_text(path)
+    if text.lstrip().startswith("{"):
+        text = _SURROGATE_PAIR.sub(lambda pair: json.loads(f'"{pair[0]}"'), text)
+    try:
+        raw = strict_yaml.parse(text)
     except ValueError as error:
-        raise InputError(f"{path} is not valid YAML: {first_line(error)}") from None
-    except OSError:  # OmegaConf's way to refuse a file that holds one scalar.
-        raw = OmegaConf.create([])
-    if not isinstance(raw, DictConfig):
+        raise InputError(f"{path} is not valid YAML: {error}") from None
+    if not isinstance(raw, dict | None):
         raise InputError(f"{path} must hold a mapping {what}")
-    return OmegaConf.to_container(raw)
+    unshared: dict[str, Any] = _unshared(raw or {})
+    return unshared
 
 
-def refuse_odd_bases(content: str | bytes) -> None:
-    for token in yaml.scan(content):
-        if isinstance(token, yaml.ScalarToken) and token.plain and _ODD_BASE.fullmatch(token.value):
-            problem = f"{token.value} is ambiguous; write a plain decimal number, or quote it as text"
-            raise yaml.MarkedYAMLError(problem=problem, problem_mark=token.start_mark)
-
-
-def _yaml_problem(error: yaml.YAMLError) -> str:
-    if isinstance(error, yaml.MarkedYAMLError) and error.problem_mark is not None:
-        return f"line {error.problem_mark.line + 1}: {error.problem}"
-    return first_line(error)
-
-
-def first_line(error: Exception) -> str:
-    return str(error).partition("\n")[0]
+def _unshared(value: Any) -> Any:
+    """An alias is the very object of its anchor, so an override of one would change both."""
+    if isinstance(value, dict):
+        return {name: _unshared(item) for name, item in value.items()}
+    return list(map(_unshared, value)) if isinstance(value, list) else value

@@ -1,7 +1,9 @@
 """TPU generations, their peak rates, and the shapes of their slices."""
 
 import functools
+import itertools
 import math
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -10,6 +12,8 @@ import yaml
 from xrt.config import values
 from xrt.config.shipped import CONF
 from xrt.errors import InputError
+
+_SIZES_SHOWN = 8
 
 
 @dataclass(frozen=True)
@@ -41,13 +45,14 @@ class Generation:
     def device_bytes(self) -> int:
         return self.hbm_gib * 2**30 // self.devices_per_chip
 
+    def all_topologies(self) -> list[str]:
+        if self.largest is None:
+            return self.topologies
+        cubes = itertools.product(*(range(4, limit + 1, 4) for limit in values.sides_of(self.largest)))
+        return [*self.topologies, *("x".join(map(str, sides)) for sides in cubes)]
+
     def has_topology(self, topology: str) -> bool:
-        if topology in self.topologies or self.largest is None:
-            return topology in self.topologies
-        sides, limits = _sides(topology), _sides(self.largest)
-        return len(sides) == len(limits) and all(
-            side % 4 == 0 and side <= limit for side, limit in zip(sides, limits, strict=True)
-        )
+        return topology in self.all_topologies()
 
 
 @functools.cache
@@ -65,12 +70,26 @@ def accelerator(value: object) -> str:
     return values.choice("accelerator", generations(), aliases)(value)
 
 
-def _sides(topology: str) -> list[int]:
-    return [int(side) for side in topology.split("x")]
+def slice_named(name: object, topology: str | None) -> tuple[str, str | None]:
+    """The accelerator and topology. A pod type such as v6e-16 gives both. Raises ValueError."""
+    pod_type = re.fullmatch(r"(.+)-([0-9]{1,6})", str(name).strip())
+    if pod_type is None:
+        return accelerator(name), topology
+    generation = generations()[known := accelerator(pod_type[1])]
+    cores = {at: chip_count(at) * generation.cores_per_chip for at in generation.all_topologies()}
+    fitting = [at for at in cores if cores[at] == int(pod_type[2])]
+    if not fitting:
+        sizes = ", ".join(map(str, sorted(set(cores.values()))[:_SIZES_SHOWN]))
+        raise ValueError(f"there is no {name} slice. The smallest sizes of {known} are {sizes}.")
+    most_compact = min(fitting, key=lambda at: (sum(values.sides_of(at)), values.sides_of(at)))
+    if topology is not None and chip_count(topology) != chip_count(most_compact):
+        chips = chip_count(most_compact)
+        raise ValueError(f"{name} has {chips} chips, but the topology {topology} has {chip_count(topology)}")
+    return known, topology or most_compact
 
 
 def chip_count(topology: str) -> int:
-    return math.prod(_sides(topology))
+    return math.prod(values.sides_of(topology))
 
 
 @dataclass(frozen=True)
@@ -90,7 +109,7 @@ class SliceShape:
     @property
     def host_grid(self) -> list[int]:
         """Hosts along each axis. A host's chips are a 2x2 square, unless it holds the whole slice."""
-        x, y, *z = _sides(self.topology)
+        x, y, *z = values.sides_of(self.topology)
         return [1] if self.hosts == 1 else [x // 2, y // 2, *z]
 
     @property

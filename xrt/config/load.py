@@ -1,38 +1,89 @@
 """Reads a config file and its overrides into a `Config`."""
 
+import contextlib
 import dataclasses
+import re
 import typing
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import yaml
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from xrt.config.files import first_line, read_mapping, refuse_odd_bases
+from xrt.config import interpolation, sweeps, values
+from xrt.config.files import read_mapping
+from xrt.config.microbenchmarks.convert import TOP_KEYS, convert
+from xrt.config.overrides import PATH_KEYS, apply, key_of
 from xrt.config.paths import user_path
 from xrt.config.schema import Config, checked
 from xrt.config.shipped import named_configs, named_pipelines
 from xrt.errors import InputError
-from xrt.wording import unknown
+from xrt.wording import first_line, unknown
 
-# Paths are taken as typed: YAML would read out=2026_01 as the number 202601.
-_PATH_KEYS = ("out", "pipeline")
+_KEYS = [item.name for item in dataclasses.fields(Config) if item.name != "imported"]
+_LEADING_KEY = re.compile(r"unknown key '(.+?)'|(\w+)([^\s:]*)")
 
 
 def load_config(source: str | Path, overrides: Sequence[str] = ()) -> Config:
     """`source` is a YAML file or the name of a shipped config; each override is `key=value`."""
     path = _find(str(source))
     raw = read_mapping(path, "with keys such as 'pod' and 'stages'")
+    theirs = [at for at in overrides if "benchmarks" in raw and key_of(at)[0] in TOP_KEYS]
+    for override in theirs:
+        apply(raw, override)
+    with naming_the_file(source, overrides):
+        raw, imported = (
+            convert(raw, path, _KEYS, list(map(key_of, theirs))) if "benchmarks" in raw else (raw, None)
+        )
+        for override in overrides:
+            if override not in theirs:
+                apply(raw, override)
+        config = dataclasses.replace(_typed(raw, path), imported=imported)
+        return checked(_with_pipeline_beside(config, path))
+
+
+def restore_config(stored: Mapping[str, Any], overrides: Sequence[str] = ()) -> Config:
+    """The config that a run stored, whose values are already resolved."""
+    raw = interpolation.escaped({key: value for key, value in stored.items() if key != "imported"})
     for override in overrides:
-        _apply(raw, override)
+        apply(raw, override)
+    return checked(dataclasses.replace(_typed(raw, "the stored config"), imported=stored.get("imported")))
+
+
+@contextlib.contextmanager
+def naming_the_file(source: str | Path, overrides: Sequence[str]) -> Iterator[None]:
+    """Puts the user's file before a message that starts with a key, unless an override gave that key."""
     try:
-        config = OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(Config), _fitted(raw, Config)))
+        yield
+    except InputError as error:
+        found = _LEADING_KEY.match(str(error))
+        if (
+            not found
+            or not (found[1] or found[2] in (*_KEYS, *TOP_KEYS))
+            or _find(str(source)) in named_configs().values()
+        ):
+            raise
+        key = (found[1] or found[0]).split(".")
+        if key == ["out"] or any(given[: len(key)] == key[: len(given)] for given in map(key_of, overrides)):
+            raise
+        raise InputError(f"{source}: {error}") from None
+
+
+def _typed(raw: dict[str, Any], source: object) -> Config:
+    interpolation.check_references(raw)
+    fitted = _fitted(raw, Config)
+    if odd := [name for name in fitted.get("stages", {}) if not isinstance(name, str)]:
+        raise InputError(f"stages: YAML read a stage's name as {odd[0]!r}; put it in quotes")
+    sweeps.check_counts(fitted.get("stages", {}))
+    # OmegaConf takes seconds over a long list, and has nothing to do in stages unless something refers.
+    untouched = {} if interpolation.interpolates(fitted) else {"stages": fitted.pop("stages", {})}
+    try:
+        config = OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(Config), fitted))
     except OmegaConfBaseException as error:
-        raise InputError(f"{error.full_key or path}: {first_line(error)}") from None
+        raise InputError(f"{error.full_key or source}: {first_line(error)}") from None
     assert isinstance(config, Config)
-    return checked(_with_pipeline_beside(config, path))
+    return dataclasses.replace(config, **untouched)
 
 
 def _find(source: str) -> Path:
@@ -48,44 +99,17 @@ def _find(source: str) -> Path:
     raise InputError(unknown("config", source, named_configs()))
 
 
-def _apply(raw: dict[str, Any], override: str) -> None:
-    """Replaces the value whole, so that a list can take the place of a range."""
-    key, equals, text = override.partition("=")
-    *parents, name = key.split(".")
-    if not equals or not all([*parents, name]):
-        raise InputError(f"expected an override like pod.hosts=4, found '{override}'")
-    for parent in parents:
-        if not isinstance(raw.get(parent), dict):
-            raw[parent] = {}
-        raw = raw[parent]
-    if key in _PATH_KEYS and text != "null" and not text.startswith(("'", '"')):
-        raw[name] = text
-        return
-    if parents == ["stages"] and text == "null":
-        if name not in raw:
-            raise InputError(f"cannot remove an {unknown('stage', name, map(str, raw))}")
-        del raw[name]
-        return
-    try:
-        refuse_odd_bases(text)
-        parsed: Any = OmegaConf.to_container(OmegaConf.from_dotlist([f"value={text}"]))
-    except (yaml.YAMLError, OmegaConfBaseException, ValueError) as error:
-        problem = getattr(error, "problem", None) or first_line(error)
-        raise InputError(f"cannot read the override '{override}': {problem}") from None
-    raw[name] = parsed["value"]
-
-
 def _fitted(given: dict[str, Any], schema: type, prefix: str = "") -> dict[str, Any]:
     """Refuses what OmegaConf would let through, or would report without its key. Drops empty sections."""
-    types = typing.get_type_hints(schema)
+    types = {name: hint for name, hint in typing.get_type_hints(schema).items() if name != "imported"}
     fitted = {}
     for name, value in given.items():
         key = f"{prefix}{name}"
         if name not in types:
-            raise InputError(unknown("key", key, (prefix + known for known in types)))
+            raise InputError(unknown("key", key, (prefix + known for known in types)) + _hint(name, given))
         if value == "???":
             raise InputError(f"{key} is marked as required (???); give it with {key}=...")
-        if key in _PATH_KEYS and not isinstance(value, str | None):
+        if key in PATH_KEYS and not isinstance(value, str | None):
             raise InputError(f"{key}: YAML read this as {value!r} and not as a path; put it in quotes")
         is_section = dataclasses.is_dataclass(types[name])
         if is_section or typing.get_origin(types[name]) is dict:
@@ -95,8 +119,25 @@ def _fitted(given: dict[str, Any], schema: type, prefix: str = "") -> dict[str, 
                 raise InputError(f"{key}: expected a mapping of keys to values, found {value!r}")
         elif isinstance(value, dict) or _is_nested_list(value):
             raise InputError(f"{key}: expected a plain value, found {value!r}")
-        fitted[name] = _fitted(value, types[name], f"{key}.") if is_section else value
+        fitted[name] = _fitted(value, types[name], f"{key}.") if is_section else _spelt(value, types[name])
     return fitted
+
+
+def _hint(name: object, siblings: Mapping[str, Any]) -> str:
+    stages = siblings["stages"] if isinstance(siblings.get("stages"), dict) else {}
+    owner = next(
+        (stage for stage, given in stages.items() if isinstance(given, dict) and name in given), None
+    )
+    return f" A stage's parameter has a key such as stages.{owner}.{name}." if owner else ""
+
+
+def _spelt(value: Any, wanted: object) -> Any:
+    """OmegaConf takes neither 1e3 for a whole number, nor 1,0 for a list."""
+    if wanted == list[int] | None and isinstance(value, str) and "," in value and "${" not in value:
+        return value.split(",")
+    if wanted in (int, int | None) and (number := values.whole_number(value)) is not None:
+        return number
+    return value
 
 
 def _is_nested_list(value: object) -> bool:

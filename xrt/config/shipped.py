@@ -1,11 +1,12 @@
-"""Finds the configs and pipelines that ship with xrt."""
+"""Finds the configs, pipelines and templates that ship with xrt."""
 
 from pathlib import Path
 
 PACKAGE = Path(__file__).resolve().parents[1]
-# A wheel holds conf/ and pipelines/ inside the package; a checkout holds them beside it.
+# A wheel holds cluster/, conf/ and pipelines/ inside the package; a checkout holds them beside it.
 _ROOT = PACKAGE if (PACKAGE / "conf").is_dir() else PACKAGE.parent
 CONF = _ROOT / "conf"
+CLUSTER = _ROOT / "cluster"
 
 
 def named_configs() -> dict[str, Path]:

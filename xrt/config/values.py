@@ -10,6 +10,7 @@ from xrt.wording import unknown
 
 T = TypeVar("T")
 
+MESH_AXES = "xyzwv"
 _PREFIXES = "KMGT"
 _BYTES_PER_UNIT = {"": 1, "b": 1} | {
     prefix.lower() + suffix: base**power
@@ -17,8 +18,16 @@ _BYTES_PER_UNIT = {"": 1, "b": 1} | {
     for suffix, base in (("", 1024), ("i", 1024), ("ib", 1024), ("b", 1000))
 }
 _ON, _OFF = ("1", "true", "yes", "on"), ("0", "false", "no", "off")
-_SHORT_DTYPES = {"f32": "float32", "bf16": "bfloat16", "f16": "float16"}
-_SIZE = re.compile(r"([-+]?(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d{1,2})?)\s*([a-z]*)", re.ASCII)
+_SHORT_DTYPES = {
+    "float32": ("f32", "fp32"),
+    "bfloat16": ("bf16",),
+    "float16": ("f16", "fp16"),
+    "int32": ("i32", "s32"),
+    "float8_e4m3fn": ("float8", "f8", "fp8"),
+    "float4_e2m1fn": ("float4", "f4", "fp4"),
+}
+_NUMBER = r"[-+]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]{1,2})?"
+_SIZE = re.compile(rf"({_NUMBER})\s*([a-z]*)")
 
 
 def parse(key: str, parser: Callable[[Any], T], value: object) -> T:
@@ -48,34 +57,51 @@ def format_size(size_bytes: int) -> str:
     return f"{size_bytes} B"
 
 
+def number(value: object) -> Fraction | None:
+    """Exact, from a number or from text such as 1.5 or 1e3."""
+    text = str(value).strip()
+    return Fraction(text) if re.fullmatch(_NUMBER, text) else None
+
+
+def whole_number(value: object) -> int | None:
+    if type(value) is int:
+        return value
+    found = number(value)
+    return int(found) if found is not None and found.denominator == 1 else None
+
+
 def integer(minimum: int) -> Callable[[object], int]:
     def parser(value: object) -> int:
-        match = re.fullmatch(r"([-+]?\d+)(?:\.0)?", str(value).strip(), re.ASCII)
-        if match is None or int(match[1]) < minimum:
+        found = whole_number(value)
+        if found is None or found < minimum:
             raise ValueError(f"expected a whole number of at least {minimum}, found {value!r}")
-        return int(match[1])
+        return found
 
     return parser
+
+
+def folded(name: object) -> str:
+    """all_reduce, all-reduce and AllReduce are one name."""
+    return re.sub(r"[\s_-]", "", str(name).lower())
 
 
 def choice(
     what: str, names: Iterable[str], aliases: Mapping[str, str] | None = None
 ) -> Callable[[object], str]:
     known = list(names)
-    spellings = {name: name for name in known} | dict(aliases or {})
+    spellings = {folded(at): name for at, name in [*(aliases or {}).items(), *zip(known, known, strict=True)]}
 
     def parser(value: object) -> str:
-        spelling = str(value).strip().lower()
-        if spelling not in spellings:
+        if (name := spellings.get(folded(value))) is None:
             raise ValueError(unknown(what, value, known))
-        return spellings[spelling]
+        return name
 
     return parser
 
 
 def dtype(names: Iterable[str]) -> Callable[[object], str]:
     known = list(names)
-    return choice("dtype", known, {short: name for short, name in _SHORT_DTYPES.items() if name in known})
+    return choice("dtype", known, {short: name for name in known for short in _SHORT_DTYPES.get(name, ())})
 
 
 def optional(parser: Callable[[object], T], *words_for_none: str) -> Callable[[object], T | None]:
@@ -98,8 +124,17 @@ def switch(value: object) -> bool:
     return spelling in _ON
 
 
+def sides_text(value: object) -> str:
+    """Sizes joined by x, however the x was typed."""
+    return re.sub(r"\s*[x\N{MULTIPLICATION SIGN}]\s*", "x", str(value).strip().lower())
+
+
+def sides_of(text: str) -> list[int]:
+    return [int(side) for side in text.split("x")]
+
+
 def topology(value: object) -> str:
-    text = str(value).strip().lower()
+    text = sides_text(value)
     if not re.fullmatch(r"[1-9]\d*(x[1-9]\d*){1,2}", text, re.ASCII):
         raise ValueError(f"expected a topology such as 4x4 or 2x2x4, found {value!r}")
     return text

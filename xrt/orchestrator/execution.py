@@ -1,69 +1,99 @@
-"""Runs one case on a gang, rates it, and commits it."""
+"""Runs one case, on as many gangs as it takes, rates it, and commits it."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from xrt.config.schema import DrillConfig
+from xrt.orchestrator import drilling
 from xrt.orchestrator.fit import why_too_large
 from xrt.orchestrator.inputs import shard_inputs
 from xrt.orchestrator.plan import supply_for, why_idle
 from xrt.orchestrator.progress import Progress
 from xrt.orchestrator.rating import Rater
+from xrt.orchestrator.recovery import Recovery
 from xrt.orchestrator.verdicts import failed_checks, why_stopped
-from xrt.pod.errors import PodError
 from xrt.pod.gang import Gang, Gathered
 from xrt.results.store import RunStore
 from xrt.results.tables import Finding, make_table
 from xrt.stages.case import KINDS, Case
 
 
-class CaseError(PodError):
-    """The gang failed during a case. The findings are already stored with that case."""
+class _Record:
+    """What the store holds of one case. Each commit replaces the last."""
+
+    def __init__(self, case: Case, store: RunStore) -> None:
+        self.case, self._store = case, store
+        self.row: dict[str, Any] = {}
+        self._wrong_so_far = 0
+        self.start_clock()
+
+    def start_clock(self) -> None:
+        self._started, self._began = time.time(), time.perf_counter()
+
+    def commit(
+        self, status: str, reason: str | None, findings: Sequence[Finding] = (), got: Gathered | None = None
+    ) -> None:
+        case, store, got = self.case, self._store, got or Gathered({})
+        seconds = time.perf_counter() - self._began
+        self.row = {**case.row(), "status": status, "reason": reason, "ran": got.ran, "wall_seconds": seconds}
+        shared = {"case_id": case.id, "stage": case.stage, "attempt": store.attempt}
+        span = {"time": self._started, "name": "case", "seconds": seconds}
+        own = {"findings": list(map(asdict, findings)), "events": [span]}
+        store.commit(self.row, got.tables | {name: make_table(name, own[name], **shared) for name in own})
+        store.save_traces(case.key, got.traces)
+
+    def while_running(self, wrong: Sequence[Mapping[str, Any]]) -> None:
+        """A wrong result is committed on sight, so that no later crash can have it retried into a pass."""
+        self._store.check_claim()
+        if len(wrong) > self._wrong_so_far:
+            self._wrong_so_far, checks = len(wrong), make_table("checks", wrong)
+            findings = failed_checks(checks)
+            self.commit("failed", findings[0].headline, findings, Gathered({"checks": checks}))
 
 
 class Executor:
-    def __init__(self, gang: Gang, store: RunStore, progress: Progress) -> None:
-        self._gang, self._store, self._progress = gang, store, progress
-        self._rater = Rater(gang, store, progress.say)
+    def __init__(self, recovery: Recovery, drill: DrillConfig, store: RunStore, progress: Progress) -> None:
+        self._recovery, self._drill, self._store, self._progress = recovery, drill, store, progress
+        self._rater = Rater(recovery.gang(), store, progress.say)
 
     def execute(self, case: Case) -> None:
-        gang, store, progress = self._gang, self._store, self._progress
-        progress.case_started(case.row(), len(store.cases), store.planned_count)
-        started, began = time.time(), time.perf_counter()
+        store, record = self._store, _Record(case, self._store)
+        self._progress.case_started(case.row(), len(store.cases), len(store.planned))
+        verdict = self._recovery.run(case.key, lambda gang: self._attempt(gang, record))
+        if case.key not in store.cases:
+            record.commit("error", verdict[0].headline)
+        self._progress.case_ended(record.row, len(store.cases), len(store.planned))
+        self._recovery.stop_if_hopeless()
 
-        def commit(status: str, reason: str | None, findings: Sequence[Finding], got: Gathered) -> None:
-            seconds = time.perf_counter() - began
-            row = {**case.row(), "status": status, "reason": reason, "ran": got.ran, "wall_seconds": seconds}
-            shared = {"case_id": case.id, "stage": case.stage, "attempt": store.attempt}
-            span = {"time": started, "name": "case", "seconds": seconds}
-            own = {"findings": list(map(asdict, findings)), "events": [span]}
-            store.commit(row, got.tables | {name: make_table(name, own[name], **shared) for name in own})
-            store.save_traces(case.key, got.traces)
-            progress.case_ended(row, len(store.cases), store.planned_count)
-
+    def _attempt(self, gang: Gang, record: _Record) -> None:
+        record.start_clock()
+        case = record.case
         hosts, size = gang.shape.choose(case.hosts), gang.shape.size(case.hosts)
         need, rooms = KINDS[case.kind].footprint(case.typed_params(), size), [gang.rooms[at] for at in hosts]
         if why := why_idle(case, size) or why_too_large(need, size, rooms, hosts):
-            commit("skipped", why, [], Gathered({}))
+            record.commit("skipped", why)
             return
         supply = supply_for(case, size)
-        try:
-            shard_inputs(gang, supply.arrays, hosts)
-            got = gang.run_case(case, hosts, supply.brief)
-            got.tables["timings"], too_fast = self._rater.rate(got.tables["timings"], size)
-        except PodError as error:
-            commit("error", _reason(error.findings), error.findings, Gathered({}))
-            raise CaseError(*error.findings) from None
+        shard_inputs(gang, supply.arrays, hosts)
+        drill = drilling.arm(self._drill, self._store, case, hosts)
+        got = gang.run_case(case, hosts, supply.brief, drill, record.while_running)
         checks = got.tables["checks"]
-        findings = why_stopped(case.stage, got.stops, supply.fingerprint) + failed_checks(checks) + too_fast
-        commit("failed" if findings else "passed", _reason(findings) or _skipped_check(checks), findings, got)
-
-
-def _reason(findings: Sequence[Finding]) -> str | None:
-    return findings[0].message.partition("\n")[0] if findings else None
+        findings = why_stopped(case.stage, got.stops, supply.fingerprint) + failed_checks(checks)
+        if [finding.kind for finding in findings] == ["out_of_memory"]:
+            self._recovery.record(findings, case.key)
+            record.commit("error", findings[0].headline)
+            return
+        if findings:  # Rating can ask the gang, which can fail.
+            record.commit("failed", findings[0].headline, findings, got)
+        got.tables["timings"], too_fast = self._rater.rate(gang, got.tables["timings"], size)
+        findings += too_fast
+        reason = findings[0].headline if findings else _skipped_check(checks)
+        record.commit("failed" if findings else "passed", reason, findings, got)
 
 
 def _skipped_check(checks: pa.Table) -> str | None:

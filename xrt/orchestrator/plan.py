@@ -2,20 +2,23 @@
 
 import itertools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 from xrt.config import sweeps, values
 from xrt.config.hardware import SliceShape
+from xrt.config.limits import check_case_count
 from xrt.config.schema import Config, PodConfig, client_name
 from xrt.config.shipped import named_pipelines
 from xrt.errors import InputError
+from xrt.orchestrator.needs import describe, unmet_need
 from xrt.orchestrator.pipelines import find_pipeline
 from xrt.pod.subsets import PodShape
 from xrt.stages.arrays import Supply
 from xrt.stages.case import KINDS, Case
 from xrt.stages.group import GroupSize
+from xrt.stages.kind import StageKind
 from xrt.wording import unknown
 
 T = TypeVar("T")
@@ -49,50 +52,95 @@ class Stage:
         return params
 
 
+@dataclass(frozen=True)
+class _Sweep:
+    """The values of each parameter, with `client` last."""
+
+    key: str
+    axes: dict[str, list[Any]]
+
+
 def resolve_stage(config: Config, name: str, overrides: Mapping[str, Any] | None = None) -> Stage:
     """`name` is a stage of the config, or a kind, which then starts from its defaults."""
+    return _resolve(config, [name], overrides or {})[0]
+
+
+def resolve_stages(config: Config) -> list[Stage]:
+    if not config.stages and config.pipeline in named_pipelines():
+        raise InputError(f"stages: there is nothing to run. Add one of: {', '.join(KINDS)}.")
+    return _resolve(config, list(config.stages), {})
+
+
+def _resolve(config: Config, names: Sequence[str], overrides: Mapping[str, Any]) -> list[Stage]:
+    """Counts the cases of every stage before it makes any."""
+    swept, total = [], 0
+    for name in names:
+        kind, given = _kind_and_parameters(config, name, overrides)
+        own: list[_Sweep] = []
+        for sweep in _sweeps(config, f"stages.{name}", kind, given):
+            check_case_count(sweep.key, count := math.prod(map(len, sweep.axes.values())))
+            check_case_count("stages", total := total + count)
+            own.append(sweep)
+        swept.append((name, kind, own))
+    return [Stage(name, kind.name, _settings(config, kind, own), config.seed) for name, kind, own in swept]
+
+
+def _kind_and_parameters(
+    config: Config, name: str, overrides: Mapping[str, Any]
+) -> tuple[StageKind[Any], dict[str, Any]]:
     key = f"stages.{name}"
     if name not in config.stages and name not in KINDS:
         raise InputError(unknown("stage", name, dict.fromkeys([*config.stages, *KINDS])))
     configured = config.stages.get(name)
     if not isinstance(configured, Mapping | None):
         raise InputError(f"{key}: expected a mapping of parameters, found {configured!r}")
-    given = {**(configured or {}), **(overrides or {})}
-    if "kind" not in given and name not in KINDS:
+    given = {**(configured or {}), **overrides}
+    if "kind" not in given and values.folded(name) not in map(values.folded, KINDS):
         raise InputError(f"{key} has no `kind`, and its name is an {unknown('stage kind', name, KINDS)}")
-    kind = KINDS[values.parse(f"{key}.kind", values.choice("stage kind", KINDS), given.pop("kind", name))]
+    return KINDS[
+        values.parse(f"{key}.kind", values.choice("stage kind", KINDS), given.pop("kind", name))
+    ], given
 
+
+def _sweeps(config: Config, key: str, kind: StageKind[Any], given: dict[str, Any]) -> Iterator[_Sweep]:
+    """One for each item of `cases`. What stands beside `cases` wins, as an override must."""
     declared = {name: (item.parser, item.default) for name, item in kind.parameters.items()}
     declared["client"] = (client_name, config.runtime.client)
-    for parameter in given:
-        if parameter not in declared:
-            raise InputError(f"{key}: {unknown('parameter', parameter, [*declared, 'kind'])}")
-    axes = {
-        parameter: sweeps.expand(f"{key}.{parameter}", parser, given.get(parameter, default))
-        for parameter, (parser, default) in declared.items()
-    }
-    _check_count(key, math.prod(map(len, axes.values())))
+
+    def axes(key: str, parameters: Mapping[str, Any]) -> dict[str, list[Any]]:
+        for name in parameters:
+            if name not in declared:
+                raise InputError(f"{key}: {unknown('parameter', name, [*declared, 'kind', 'cases'])}")
+        return {
+            name: sweeps.expand(f"{key}.{name}", declared[name][0], at) for name, at in parameters.items()
+        }
+
+    listed = given.pop("cases", None)
+    shared = axes(key, given)
+    defaults = axes(key, {name: default for name, (_, default) in declared.items() if name not in shared})
+    if listed is not None and not (
+        listed and isinstance(listed, list) and all(isinstance(item, Mapping) for item in listed)
+    ):
+        raise InputError(f"{key}.cases: expected a list of mappings of parameters, found {listed!r}")
+    items: list[Mapping[str, Any]] = listed or [{}]
+    for number, item in enumerate(items):
+        own = f"{key}.cases.{number}" if listed else key
+        merged = defaults | axes(own, item) | shared
+        yield _Sweep(own, {name: merged[name] for name in declared})
+
+
+def _settings(config: Config, kind: StageKind[Any], swept: Sequence[_Sweep]) -> list[dict[str, Any]]:
     settings, own = {}, list(kind.parameters)
-    for *chosen, client in itertools.product(*axes.values()):
-        params = kind.params(**dict(zip(axes, chosen, strict=False)))
-        settled = values.parse(key, kind.settle, params) if kind.settle else params
-        if (budget := getattr(settled, "budget", None)) and budget >= config.timeouts.case:
-            raise InputError(f"{key}.budget: {budget} s would outlast timeouts.case; raise that too")
-        settings[settled, client] = {name: getattr(settled, name) for name in own} | {"client": client}
-    return Stage(name, kind.name, list(settings.values()), config.seed)
-
-
-def resolve_stages(config: Config) -> list[Stage]:
-    stages = [resolve_stage(config, name) for name in config.stages]
-    if not stages and config.pipeline in named_pipelines():
-        raise InputError(f"stages: there is nothing to run. Add one of: {', '.join(KINDS)}.")
-    _check_count("stages", sum(len(stage.settings) for stage in stages))
-    return stages
-
-
-def _check_count(key: str, count: int) -> None:
-    if count > sweeps.MAX_CASES:
-        raise InputError(f"{key}: {count:,} cases are more than the limit of {sweeps.MAX_CASES:,}")
+    for sweep in swept:
+        for *chosen, client in itertools.product(*sweep.axes.values()):
+            params = kind.params(**dict(zip(own, chosen, strict=True)))
+            settled = values.parse(sweep.key, kind.settle, params) if kind.settle else params
+            if (budget := getattr(settled, "budget", None)) and budget >= config.timeouts.case:
+                raise InputError(
+                    f"{sweep.key}.budget: {budget} s would outlast timeouts.case; raise that too"
+                )
+            settings[settled, client] = {name: getattr(settled, name) for name in own} | {"client": client}
+    return list(settings.values())
 
 
 def scaling_hosts(config: Config, pod: PodShape) -> list[int]:
@@ -111,15 +159,29 @@ def is_scaling(config: Config) -> bool:
     return find_pipeline(config.pipeline) == named_pipelines()["scaling"]
 
 
-def configured_cases(config: Config, stages: Sequence[Stage], pod: PodShape) -> list[Case]:
-    """What the shipped pipelines run. Refuses a case that does not suit the pod."""
+def configured_cases(
+    config: Config, stages: Sequence[Stage], pod: PodShape, *, for_any_pod: bool = False
+) -> list[Case]:
+    """What the shipped pipelines run. Refuses a case that does not suit the pod.
+
+    `for_any_pod` lets an imported case that was written for another pod pass.
+    """
     sweeps_hosts = is_scaling(config)
     cases = []
     for count in scaling_hosts(config, pod) if sweeps_hosts else [pod.hosts]:
         mode = config.scaling.mode if sweeps_hosts else None
         on_these = [case for stage in stages for case in stage.cases(count, scaling=mode)]
+        size = pod.size(count)
+        needs = {case.key: need for case in on_these if (need := unmet_need(config, case, size))}
         try:
-            cases += suited(on_these, pod)
+            if needs and not for_any_pod:
+                (stage, _), need = next(iter(needs.items()))
+                raise InputError(
+                    f"stages.{stage} needs {need.what}, but the pod has {describe(size)}. "
+                    f"Run it on such a pod, or leave it out with stages.{stage}=null."
+                )
+            fitting = iter(suited([case for case in on_these if case.key not in needs], pod))
+            cases += [case if case.key in needs else next(fitting) for case in on_these]
         except InputError as error:
             hint = f" Or leave {count} out of scaling.hosts." if count < pod.hosts else ""
             raise InputError(f"{error}{hint}") from None

@@ -5,9 +5,11 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from xrt.config.flags import load_flag_sets
+from xrt.config.microbenchmarks.convert import notes
 from xrt.config.schema import DEFAULT_LOCAL_HOSTS, Config
 from xrt.errors import InputError
 from xrt.orchestrator.fit import why_too_large_for_device
+from xrt.orchestrator.needs import unmet_need
 from xrt.orchestrator.offline import compile_cases
 from xrt.orchestrator.plan import configured_cases, known_shape, resolve_stages, why_idle
 from xrt.pod.subsets import PodShape
@@ -30,7 +32,7 @@ def _describe(config: Config, compiling: Callable[[str], None] | None) -> dict[s
     hosts, is_assumed = given.hosts or DEFAULT_LOCAL_HOSTS * given.slices, not (shape or given.hosts)
     pod = known_shape(given, shape, hosts) or PodShape.of_cpus(hosts, given.devices_per_host, given.slices)
     try:
-        cases = configured_cases(config, stages, pod)
+        cases = configured_cases(config, stages, pod, for_any_pod=not compiling)
     except InputError as error:
         hint = " That pod is assumed: set pod.hosts, or pod.accelerator and pod.topology."
         raise InputError(f"{error}{hint if is_assumed else ''}") from None
@@ -38,7 +40,9 @@ def _describe(config: Config, compiling: Callable[[str], None] | None) -> dict[s
     device_bytes = shape.generation.device_bytes if shape and pod.is_tpu else None
 
     def entry(case: Case) -> dict[str, Any]:
-        need = KINDS[case.kind].footprint(case.typed_params(), sizes[case.hosts])
+        unmet = unmet_need(config, case, sizes[case.hosts])
+        size = unmet.size if unmet else sizes[case.hosts]
+        need = KINDS[case.kind].footprint(case.typed_params(), size)
         return {
             "id": case.id,
             "stage": case.stage,
@@ -47,7 +51,8 @@ def _describe(config: Config, compiling: Callable[[str], None] | None) -> dict[s
             "params": case.params,
             "device_memory_bytes": need.per_device,
             "host_memory_bytes": need.per_host,
-            "skip": why_idle(case, sizes[case.hosts]) or why_too_large_for_device(need, device_bytes),
+            "skip": why_idle(case, size) or why_too_large_for_device(need, device_bytes),
+            "needs": unmet and unmet.what,
         }
 
     entries = {case.key: entry(case) for case in cases}
@@ -61,10 +66,13 @@ def _describe(config: Config, compiling: Callable[[str], None] | None) -> dict[s
         for case in entries.values()
         if case["skip"]
     ]
+    left_out = config.imported["skipped"] if config.imported else []
+    skipped += [{"id": None, "stage": at["name"], "reason": at["reason"]} for at in left_out]
     return {
         "pod": {"hosts": pod.hosts, "devices_per_host": pod.devices_per_host, "assumed": is_assumed},
         "cases": list(entries.values()),
         "skipped": skipped,
+        "notes": notes(config.imported),
     }
 
 

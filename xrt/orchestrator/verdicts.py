@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from xrt.errors import InputError
+from xrt.pod.blame import OUT_OF_MEMORY
 from xrt.results.tables import Finding
 from xrt.stages.agreement import CaseStopError, DivergenceError, Fingerprint, MistakeError, RefusalError
 from xrt.wording import numbered
@@ -41,7 +42,7 @@ def why_stopped(stage: str, stops: Mapping[int, CaseStopError], drivers: Fingerp
     if isinstance(first, MistakeError):
         raise InputError(f"stages.{stage}: on the hosts, {first.message}")
     if isinstance(first, RefusalError):
-        return [Finding("refused", first.message)]
+        return [Finding("out_of_memory" if OUT_OF_MEMORY.search(first.message) else "refused", first.message)]
     seen = {host: stop.fingerprint for host, stop in stops.items() if isinstance(stop, DivergenceError)}
     return diverged(seen, drivers)
 

@@ -1,19 +1,25 @@
 """The API that pipelines drive."""
 
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import fields, replace
 from functools import cached_property
 from typing import Any
 
 import pyarrow as pa
 
+from xrt.analysis.acceptance import Judgement, Standard, judge
+from xrt.analysis.readings import read_off
 from xrt.config import values
 from xrt.config.schema import Config, scaling_mode
+from xrt.orchestrator import drilling
 from xrt.orchestrator.execution import Executor
+from xrt.orchestrator.gangs import Gangs
+from xrt.orchestrator.judging import standard_for
 from xrt.orchestrator.plan import resolve_stage, scaling_hosts, suited
 from xrt.orchestrator.progress import Progress
-from xrt.pod.gang import Gang
-from xrt.results.store import CaseKey, RunStore
+from xrt.orchestrator.recovery import Recovery
+from xrt.results.layout import CaseKey
+from xrt.results.store import RunStore
 from xrt.results.tables import Finding
 
 _NOT_FAILED = ("passed", "skipped")
@@ -40,21 +46,28 @@ class StageResult:
 
 
 class Workflow:
-    """Runs stages on a gang that is already up. xrt makes it and hands it to `pipeline(flow)`."""
+    """Runs stages on a pod, and replaces a gang that fails. xrt makes it and hands it to `pipeline(flow)`."""
 
-    def __init__(self, config: Config, gang: Gang, store: RunStore, progress: Progress) -> None:
+    def __init__(self, config: Config, gangs: Gangs, store: RunStore, progress: Progress) -> None:
+        recovery = Recovery(config.retry, gangs, store, progress.say)
+        gang = recovery.gang()
         self.config = config
         self.hosts: int = len(gang.seats)
+        self.platform: str = gang.platform
         self.stages: list[str] = list(config.stages)
-        self._gang, self._store, self._progress = gang, store, progress
-        self._executor = Executor(gang, store, progress)
+        self._gangs, self._store, self._progress = gangs, store, progress
+        self._executor = Executor(recovery, config.drill, store, progress)
+        self._standard: Standard = standard_for(config, gang.platform, gang.device_kind)
+        # A resumed pipeline runs from its start, and says again what it had said.
+        stored = store.appended("findings").select([item.name for item in fields(Finding)])
+        self._said_before = {Finding(**row) for row in stored.to_pylist()}
         self._has_findings = False
         self._failure: BaseException | None = None
 
     @property
     def scaling_hosts(self) -> list[int]:
         """The host counts of `scaling.hosts`, the most first."""
-        return scaling_hosts(self.config, self._gang.shape)
+        return scaling_hosts(self.config, self._gangs.latest.shape)
 
     def run(
         self,
@@ -64,37 +77,81 @@ class Workflow:
         hosts: int | None = None,
         repeat: int = 0,
         scaling: str | None = None,
+        trace: bool = False,
         **params: Any,
     ) -> StageResult:
         """Runs each case of a stage that the run does not hold yet.
 
         `params` replace the stage's own, and may be sweeps. `hosts` uses that many of the pod's hosts.
         A higher `repeat` measures the same cases afresh. `scaling` fits their load to the host count.
+        `trace` profiles these cases, as the config's `trace` does all.
         """
         self._raise_failure()
         count = self.hosts if hosts is None else values.parse("hosts", values.integer(1), hosts)
         repeat = values.parse("repeat", values.integer(0), repeat)
         mode = values.parse("scaling", values.optional(scaling_mode), scaling)
-        cases = suited(resolve_stage(self.config, stage, params).cases(count, repeat, mode), self._gang.shape)
+        cases = suited(
+            resolve_stage(self.config, stage, params).cases(count, repeat, mode), self._gangs.latest.shape
+        )
         try:
             rows = [case.row() for case in cases]
             self._store.plan(rows)
             self._progress.stage_started(rows)
             for case in cases:
                 if case.key not in self._store.cases:
-                    self._executor.execute(case)
+                    self._executor.execute(replace(case, trace=trace))
         except BaseException as error:
             self._failure = error
             raise
         return StageResult(self._store, [case.key for case in cases])
 
-    def finding(self, kind: str, message: str, *, host: int | None = None, device: int | None = None) -> None:
+    def finding(
+        self,
+        kind: str,
+        message: str,
+        *,
+        host: int | None = None,
+        device: int | None = None,
+        peer: int | None = None,
+    ) -> None:
         """Records something that a person should act on, and fails the run."""
         self._has_findings = True
-        self._store.append("findings", [asdict(Finding(kind, message, host, device))])
+        self.note(kind, message, host=host, device=device, peer=peer)
+
+    def note(
+        self,
+        kind: str,
+        message: str,
+        *,
+        host: int | None = None,
+        device: int | None = None,
+        peer: int | None = None,
+    ) -> None:
+        """Records a finding that does not fail the run."""
+        if (finding := Finding(kind, message, host, device, peer)) not in self._said_before:
+            self._store.record([finding])
+
+    def conclude(self, sentence: str) -> None:
+        """Gives the summary its last word, on one line or several. It does not change the run's status."""
+        self._store.describe(conclusion=str(sentence))
+
+    def judge(self, *results: StageResult) -> Judgement:
+        """Finds what is slow in every one of these measurements of a stage, by the `accept` keys."""
+        return judge([read_off(result.cases, result.timings) for result in results], self._standard)
+
+    def replaced_hosts(self, *results: StageResult) -> set[int]:
+        """The hosts that are no longer the machines that these results were measured on."""
+        attempts = {self._store.cases[key].attempt for result in results for key in result._keys}
+        # A local pod's private Ray is a new node for each driver.
+        machine = "hostname" if self._store.manifest["pod"]["kind"] == "local" else "node_id"
+        rows = self._store.appended("hosts").to_pylist()
+        now = {row["host"]: row[machine] for row in rows}
+        return {
+            row["host"] for row in rows if row["attempt"] in attempts and row[machine] != now[row["host"]]
+        }
 
     def _raise_failure(self) -> None:
-        """A pipeline that catches the loss of its gang can neither go on nor pass."""
+        """A pipeline that catches the end of its run can neither go on nor pass."""
         if self._failure is not None:
             raise self._failure
 
@@ -104,5 +161,8 @@ class Workflow:
         if statuses <= {"skipped"} and not self._has_findings:
             why = "every case was skipped" if statuses else "the pipeline ran no case"
             self.finding("nothing_ran", f"{why}, so nothing has been shown to work")
-        failed = self._has_findings or not statuses <= set(_NOT_FAILED)
-        return "failed" if failed else "passed"
+        if drilling.has_missed(self.config.drill, self._store):
+            self.note("drill_missed", "no case that ran was one that the drill could strike")
+        if self._has_findings or "failed" in statuses:
+            return "failed"
+        return "incomplete" if "error" in statuses else "passed"

@@ -1,40 +1,57 @@
-"""One actor on each seat of a reservation, called together. A call ends at the first failure."""
+"""One actor on each seat of a reservation, called together and watched. A call ends at the first trouble."""
 
 import re
 import time
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
-from pathlib import Path
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import ray
-from ray.exceptions import ActorDiedError, ActorUnavailableError, RayError, RayTaskError
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
+from ray.exceptions import ActorDiedError, ActorUnavailableError, OutOfMemoryError, RayError, RayTaskError
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
+from xrt.config.schema import Timeouts
+from xrt.pod import probes
 from xrt.pod.blame import KILLED, Evidence, Failure, blame
 from xrt.pod.deadline import Deadline
-from xrt.pod.errors import PodError
+from xrt.pod.errors import GangError
+from xrt.pod.heartbeats import BEAT_SECONDS, Heartbeats, collect, on_node
 from xrt.pod.host import WATCH_GROUP, Host
 from xrt.pod.nodes import live_nodes
+from xrt.pod.probes import Identity
+from xrt.pod.pulse import Pulse
 from xrt.pod.reservation import Reservation
-from xrt.wording import numbered
+from xrt.pod.watchdog import Alarm, Watchdog
 
 _POLL_SECONDS = 0.1
-# Longer than a healthy host holds the GIL, and than Ray takes to give up a dead node.
-_PING_SECONDS = 20
-_LOG_SECONDS = 20
-_LOG_BYTES = 64 * 1024
-_LOG_LINES = 25
-# Ray's bookkeeping, and the stack dumps that would push an abort's cause out of view.
-_LOG_NOISE = re.compile(r'^(:|\s*File "|Stack \(most|Extension modules|\s*$)|(^|\s)@\s+(0x|\.\.\.)')
+# An error in the program reaches every host, but not at the same instant.
+_ECHO_SECONDS = 1
+# Longer than Ray takes to give up a dead node.
+_INQUEST_SECONDS = 30
 _COLOURS = re.compile(r"\x1b\[[\d;]*m")
+# Is shown each host's last pulse, and the answers so far, while a call lasts. It may raise to end the call.
+Observer = Callable[[Mapping[int, Pulse], Mapping[int, Any]], None]
+
+
+@dataclass
+class _Call:
+    doing: str
+    watchdog: Watchdog
+    pending: dict[Any, int]
+    called: frozenset[int]
+    answers: dict[int, Any] = field(default_factory=dict)
+    failures: dict[int, Failure] = field(default_factory=dict)
+    is_troubled: bool = False
 
 
 class Actors:
-    def __init__(self, reservation: Reservation, variables: Sequence[Mapping[str, str]]) -> None:
-        self._seats = reservation.seats
+    def __init__(
+        self, reservation: Reservation, variables: Sequence[Mapping[str, str]], timeouts: Timeouts
+    ) -> None:
+        self._seats, self._timeouts = reservation.seats, timeouts
+        self._is_tpu = reservation.platform == "tpu"
         self.names = {seat.host: str(seat) for seat in self._seats}
-        self.logs: dict[int, str] = {}  # Known once the hosts have answered the roll call.
+        self.identities: dict[int, Identity] = {}  # Known once the hosts have answered the roll call.
         resources = {name: amount for name, amount in reservation.bundle.items() if name != "CPU"}
         actor_class = ray.remote(concurrency_groups={WATCH_GROUP: 1})(Host)  # type: ignore[call-overload]
         self.handles = [
@@ -46,28 +63,35 @@ class Actors:
             ).remote(seat.host, slices=self._seats[-1].slice + 1)
             for seat in self._seats
         ]
+        self._heartbeats = Heartbeats(self._seats, self.handles, self.identities)
+        self._next_survey = Deadline(0)
 
     def call(
-        self, method: str, arguments: Mapping[int, Sequence[Any]], doing: str, limit: Deadline
+        self,
+        method: str,
+        arguments: Mapping[int, Sequence[Any]],
+        doing: str,
+        limit: Deadline | None = None,
+        observe: Observer = lambda pulses, answers: None,
     ) -> dict[int, Any]:
-        """Calls the hosts that `arguments` names. Raises PodError with the host to blame."""
+        """Calls the hosts that `arguments` names. Raises GangError with the verdict.
+
+        Without a `limit` of its own, the call is part of a case.
+        """
+        of_case = Deadline(self._timeouts.case, "timeouts.case")
+        watchdog = Watchdog(self._timeouts, limit or of_case, limit is None, self._is_tpu, time.monotonic())
         pending = {self.handles[host].call.remote(method, *arguments[host]): host for host in arguments}
-        answers: dict[int, Any] = {}
-        while pending:
-            arrived = _collect(pending)
-            if failures := {host: why for host in arrived if (why := _as_failure(arrived[host]))}:
-                raise self._failure(Evidence(doing, self.names, failures))
-            answers |= arrived
-            if pending and not limit.left:
-                waiting = sorted(pending.values())
-                who = (
-                    "no host had"
-                    if len(waiting) == len(self.handles)
-                    else f"{numbered('host', waiting)} had not"
-                )
-                overdue = f"{who} finished after {limit.seconds:g} s, the limit of {limit.name}"
-                raise self._failure(Evidence(doing, self.names, {}, overdue))
-        return dict(sorted(answers.items()))
+        call = _Call(doing, watchdog, pending, frozenset(arguments))
+        while True:
+            self._listen(call)
+            if not call.pending and not call.is_troubled:
+                return dict(sorted(call.answers.items()))
+            observe(watchdog.pulses, call.answers)
+            alarm = watchdog.alarm(call.pending.values(), time.monotonic())
+            if call.is_troubled or alarm or self._heartbeats.frozen(watchdog) or self._has_lost_a_node():
+                evidence = self._inquest(call, alarm)
+                observe(watchdog.pulses, call.answers)
+                raise GangError(*blame(evidence), lost_nodes=bool(evidence.gone))
 
     def call_all(self, method: str, *arguments: Any, doing: str, limit: Deadline) -> dict[int, Any]:
         return self.call(method, dict.fromkeys(self.names, arguments), doing, limit)
@@ -76,74 +100,87 @@ class Actors:
         for handle in self.handles:
             ray.kill(handle)
 
-    def _failure(self, evidence: Evidence) -> PodError:
-        # Before the roll call ends hosts do not depend on each other, and silence only means a slow import.
-        if self.logs or not evidence.first_failures:
-            evidence = self._with_pings(evidence)
-        evidence = replace(evidence, gone=self._gone())
-        if not evidence.gone:
-            evidence = replace(evidence, logs=self._read_logs(evidence.ended.keys() & self.logs.keys()))
-        return PodError(*blame(evidence))
+    def await_end(self) -> list[int]:
+        """After `kill`. Returns the hosts whose processes are still there, as in a stuck driver call."""
+        ended = self._probe(probes.end, self.identities)
+        return sorted(self.identities.keys() - ended.keys() - self._gone())
 
-    def _with_pings(self, evidence: Evidence) -> Evidence:
-        pending = {handle.ping.remote(): host for host, handle in enumerate(self.handles)}
-        dead = set()
-        limit = Deadline(_PING_SECONDS)
-        while pending and limit.left and not self._gone():
-            for host, answer in _collect(pending).items():
-                if isinstance(answer, ActorUnavailableError):  # Ray does not know yet what became of it.
-                    time.sleep(_POLL_SECONDS)
-                    pending[self.handles[host].ping.remote()] = host
-                elif isinstance(answer, RayError):
-                    dead.add(host)
-        return replace(evidence, silent=frozenset(pending.values()), dead=frozenset(dead))
+    def _listen(self, call: _Call, *, at_once: bool = False) -> None:
+        for host, answer in collect(call.pending, _POLL_SECONDS).items():
+            if not isinstance(answer, RayError | Failure):
+                call.answers[host] = answer
+                continue
+            call.is_troubled = True
+            if not isinstance(answer, ActorUnavailableError):  # Its heartbeat will tell what became of it.
+                call.failures[host] = _as_failure(answer)
+        self._heartbeats.poll(call.watchdog, at_once=at_once)
+        for host, error in self._heartbeats.dead.items():
+            call.is_troubled = True
+            call.failures.setdefault(host, _as_failure(error))
+
+    def _inquest(self, call: _Call, alarm: Alarm | None) -> Evidence:
+        """Goes on listening until every host is accounted for."""
+        beats, began = self._heartbeats, time.monotonic()
+        echo, limit = Deadline(_ECHO_SECONDS), Deadline(_INQUEST_SECONDS)
+
+        def is_settled() -> bool:
+            unheard = {host for host, when in beats.heard.items() if when < began} - beats.dead.keys()
+            # Before the roll call ends hosts do not depend on each other, and silence means a slow import.
+            if not self.identities and call.failures:
+                unheard.clear()
+            working = {host for host, sight in beats.sights.items() if sight.is_busy}
+            may_echo = call.pending and echo.left and all(why.traceback for why in call.failures.values())
+            return not may_echo and unheard <= working | beats.frozen(call.watchdog).keys()
+
+        self._listen(call, at_once=True)
+        gone, again = self._gone(), Deadline(BEAT_SECONDS)
+        while not gone and limit.left and not is_settled():
+            self._listen(call)
+            if not again.left:
+                gone, again = self._gone(), Deadline(BEAT_SECONDS)
+        frozen = beats.frozen(call.watchdog)
+        if not call.failures and not frozen and (alarm is None or alarm.is_stuck):
+            frozen = (
+                beats.silent()
+            )  # However busy, a host that keeps all waiting and says nothing is at fault.
+        ended = {host for host, why in call.failures.items() if why.traceback is None}
+        logs = {} if gone else self._probe(probes.log_end, ended & self.identities.keys())
+        if not (call.failures or frozen or alarm):
+            alarm = Alarm("Ray lost touch with a host", is_stuck=False)
+        unfinished = call.called - call.answers.keys() - call.failures.keys()
+        return Evidence(
+            *(call.doing, self.names, call.failures, alarm, call.called, unfinished, self._gone(), frozen),
+            *(call.watchdog.pulses, {host: log for host, log in logs.items() if isinstance(log, str)}),
+        )
+
+    def _has_lost_a_node(self) -> bool:
+        """An actor whose node dies before it has started raises nothing. It waits for another node."""
+        if self._next_survey.left or not self._heartbeats.silent():
+            return False
+        self._next_survey = Deadline(BEAT_SECONDS)
+        return bool(self._gone())
 
     def _gone(self) -> frozenset[int]:
         alive = {node.node_id for node in live_nodes()}
         return frozenset(seat.host for seat in self._seats if seat.node.node_id not in alive)
 
-    def _read_logs(self, hosts: Iterable[int]) -> dict[int, str]:
-        """An abort in libtpu, XLA or JAX leaves its cause only in the host's standard error."""
-        pending = {}
-        for host in hosts:
-            on_its_node = NodeAffinitySchedulingStrategy(self._seats[host].node.node_id, soft=False)
-            pending[_read_log_end.options(scheduling_strategy=on_its_node).remote(self.logs[host])] = host
-        logs = dict.fromkeys(pending.values(), "(it could not be read)")
-        limit = Deadline(_LOG_SECONDS)
-        while pending and limit.left:
-            logs |= {host: text for host, text in _collect(pending).items() if isinstance(text, str)}
-        return logs
+    def _probe(self, probe: Callable[[Identity], object], hosts: Iterable[int]) -> dict[int, Any]:
+        """A node that is dying never answers, and Ray fails its task once it gives the node up."""
+        gone = self._gone()
+        pending = {on_node(self._seats[at], probe, self.identities[at]): at for at in hosts if at not in gone}
+        return collect(pending, _INQUEST_SECONDS) if pending else {}
 
 
-def _collect(pending: dict[Any, int]) -> dict[int, Any]:
-    """Waits briefly, and moves what has finished out of `pending`. Ray's errors count as answers."""
-    arrived = {}
-    ready, _ = ray.wait(list(pending), num_returns=len(pending), timeout=_POLL_SECONDS)
-    for reference in ready:
-        host = pending.pop(reference)
-        try:
-            arrived[host] = ray.get(reference)
-        except RayError as error:
-            arrived[host] = error
-    return arrived
-
-
-def _as_failure(answer: object) -> Failure | None:
-    if not isinstance(answer, RayError):
-        return answer if isinstance(answer, Failure) else None
+def _as_failure(answer: Failure | RayError) -> Failure:
+    if isinstance(answer, Failure):
+        return answer
     text = _COLOURS.sub("", str(answer)).strip()
     lines = text.splitlines()
+    if isinstance(answer, OutOfMemoryError):
+        return Failure(f"OutOfMemoryError: {lines[0]}")
     if isinstance(answer, RayTaskError) or getattr(answer, "actor_init_failed", False):
         return Failure(lines[-1], text)  # As when the host cannot import xrt.
     if isinstance(answer, ActorDiedError):
         # For a sudden end, Ray gives only a long list of guesses.
         return KILLED if "connection error code" in text else Failure(lines[-1])
     return Failure(lines[0])
-
-
-@ray.remote(num_cpus=0)
-def _read_log_end(path: str) -> str:
-    with Path(path).open("rb") as log:
-        log.seek(max(0, log.seek(0, 2) - _LOG_BYTES))
-        lines = log.read().decode(errors="replace").splitlines()
-    return "\n".join([line for line in lines if not _LOG_NOISE.search(line)][-_LOG_LINES:])

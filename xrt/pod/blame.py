@@ -1,9 +1,25 @@
-"""Names the host behind a failure. The first error is often a victim's, so every host is asked."""
+"""One verdict for a gang. The first error is often a victim's, so every host is asked."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
+from xrt.pod import chips
+from xrt.pod.probes import Sight
+from xrt.pod.pulse import Pulse
+from xrt.pod.watchdog import Alarm
 from xrt.results.tables import Finding
+from xrt.runtime import activity
+from xrt.wording import numbered
+
+OUT_OF_MEMORY = re.compile(r"RESOURCE_EXHAUSTED|MemoryError\b|std::bad_alloc|Out of memory allocating")
+# What JAX logs as it ends a healthy process whose peer has been lost.
+_ENDED_BY_JAX = "JAX distributed service detected fatal errors"
+# What a healthy host raises when a peer, or the way to it, is gone.
+_PEER_TROUBLE = re.compile(
+    r"^(JaxRuntimeError|XlaRuntimeError|ValueError)\b.*"
+    r"([Gg]loo|Connection (closed|reset|refused)|UNAVAILABLE|DEADLINE_EXCEEDED|[Cc]oordination)"
+)
 
 
 @dataclass(frozen=True)
@@ -14,52 +30,148 @@ class Failure:
     traceback: str | None = None  # None if the process ended, and raised nothing.
 
 
+KILLED = Failure("its process was killed or crashed")
+
+
 @dataclass(frozen=True)
 class Evidence:
     doing: str
     names: Mapping[int, str]
-    first_failures: Mapping[int, Failure]  # Empty when the time ran out.
-    overdue: str = ""  # Then, which limit passed.
-    gone: frozenset[int] = frozenset()  # Ray has given their nodes up.
-    silent: frozenset[int] = frozenset()  # They answered no ping.
-    dead: frozenset[int] = frozenset()  # Their processes had ended by the time of the ping.
+    failures: Mapping[int, Failure] = field(default_factory=dict)  # In the order seen.
+    alarm: Alarm | None = None
+    called: Collection[int] = ()
+    unfinished: Collection[int] = ()  # Of those, the ones that neither answered nor failed.
+    gone: Collection[int] = ()  # Ray has given their nodes up.
+    frozen: Mapping[int, Sight | None] = field(default_factory=dict)  # None if the node is silent too.
+    pulses: Mapping[int, Pulse] = field(default_factory=dict)  # The last of each host.
     logs: Mapping[int, str] = field(default_factory=dict)  # The last lines of hosts that ended.
 
     @property
     def ended(self) -> dict[int, Failure]:
-        """Hosts whose process ended: first those whose end was the first sign."""
-        first = {host: why for host, why in self.first_failures.items() if why.traceback is None}
-        return first | {host: KILLED for host in self.dead if host not in first}
-
-
-KILLED = Failure("its process was killed or crashed")
-# What JAX logs as it ends a healthy process whose peer has been lost.
-_VICTIM = "JAX distributed service detected fatal errors"
+        return {host: why for host, why in self.failures.items() if why.traceback is None}
 
 
 def blame(evidence: Evidence) -> list[Finding]:
     """In order of certainty. JAX aborts healthy hosts when a peer is lost, so a death proves little."""
-    failures, doing = evidence.first_failures, evidence.doing
-
-    def accuse(kind: str, reasons: Mapping[int, str]) -> list[Finding]:
-        return [Finding(kind, f"{evidence.names[host]} {reasons[host]}", host) for host in sorted(reasons)]
-
-    def last_words(host: int) -> str:
-        return f"\nThe end of its log:\n{evidence.logs[host]}" if evidence.logs.get(host) else ""
-
     if evidence.gone:
-        return accuse("lost_host", dict.fromkeys(evidence.gone, f"was lost {doing}: its Ray node died"))
-    if evidence.silent:
-        first = min(failures, default=None)
-        sign = evidence.overdue if first is None else f"host {first} failed: {failures[first].summary}"
-        return accuse("hung_host", dict.fromkeys(evidence.silent, f"stopped answering {doing} ({sign})"))
-    if ended := evidence.ended:
-        suspects = [host for host in ended if _VICTIM not in evidence.logs.get(host, "")] or list(ended)
-        culprits = [host for host in suspects if host in failures] or suspects
-        return accuse(
-            "lost_host", {host: f"died {doing}: {ended[host].summary}{last_words(host)}" for host in culprits}
-        )
-    if failures:
-        reasons = {host: f"failed {doing}: {why.summary}\n{why.traceback}" for host, why in failures.items()}
-        return accuse("crashed_host", reasons)
-    return [Finding("timeout", f"every host answers, but {doing} {evidence.overdue}")]
+        lost = dict.fromkeys(evidence.gone, f"was lost {evidence.doing}: its Ray node died")
+        return _accuse(evidence, "lost_host", lost)
+    if evidence.frozen:
+        return _accuse(evidence, "hung_host", {host: _froze(evidence, host) for host in evidence.frozen})
+    if evidence.ended:
+        return _deaths(evidence)
+    if own := {host: why for host, why in evidence.failures.items() if not _PEER_TROUBLE.search(why.summary)}:
+        return _crashes(evidence, own)
+    return _hang(evidence)
+
+
+def _accuse(evidence: Evidence, kind: str, reasons: Mapping[int, str]) -> list[Finding]:
+    return [Finding(kind, f"{evidence.names[host]} {reasons[host]}", host) for host in sorted(reasons)]
+
+
+def _stack(evidence: Evidence, host: int, lead: str = "Its stack") -> str:
+    pulse = evidence.pulses.get(host)
+    return f"\n{lead}:\n{pulse.stack}" if pulse and pulse.stack else ""
+
+
+def _froze(evidence: Evidence, host: int) -> str:
+    sight = evidence.frozen[host]
+    if sight is None:
+        how = "nothing on its node answers"
+    elif sight.is_stopped:
+        how = "its process is stopped"
+    else:
+        how = f"its process is {'busy' if sight.is_busy else 'idle'}, and does not answer"
+    stack = (
+        f"\nIts stack:\n{sight.stack}" if sight and sight.stack else _stack(evidence, host, "Last seen at")
+    )
+    return f"froze {evidence.doing}: {how}{stack}"
+
+
+def _deaths(evidence: Evidence) -> list[Finding]:
+    ended, findings = evidence.ended, []
+    suspects = [host for host in ended if _ENDED_BY_JAX not in evidence.logs.get(host, "")]
+    for host in sorted(suspects or list(ended)[:1]):
+        log = f"\nThe end of its log:\n{evidence.logs[host]}" if evidence.logs.get(host) else ""
+        last_words = "\n".join([ended[host].summary, *evidence.logs.get(host, "").splitlines()[-3:]])
+        kind = "out_of_memory" if OUT_OF_MEMORY.search(last_words) else "lost_host"
+        findings += _accuse(evidence, kind, {host: f"died {evidence.doing}: {ended[host].summary}{log}"})
+    return findings
+
+
+def _crashes(evidence: Evidence, own: Mapping[int, Failure]) -> list[Finding]:
+    def kind(why: Failure, otherwise: str) -> str:
+        if chips.TAKEN.search(why.summary) and "TPU" in why.summary.upper():
+            return "tpu_held"
+        return "out_of_memory" if OUT_OF_MEMORY.search(why.summary) else otherwise
+
+    def told(why: Failure) -> str:
+        return f"failed {evidence.doing}: {why.summary}\n{why.traceback}"
+
+    first = next(iter(own.values()))
+    if 1 < len(own) == len(evidence.called) and len({why.summary for why in own.values()}) == 1:
+        return [Finding(kind(first, "crashed_gang"), f"every host {told(first)}")]
+    return [
+        finding
+        for host, why in sorted(own.items())
+        for finding in _accuse(evidence, kind(why, "crashed_host"), {host: told(why)})
+    ]
+
+
+def _hang(evidence: Evidence) -> list[Finding]:
+    """Every host is alive. Any that raised did so for want of a peer."""
+    alarm, doing, unfinished = evidence.alarm, evidence.doing, sorted(evidence.unfinished)
+    if alarm is None:
+        host, why = next(iter(evidence.failures.items()))
+        message = f"the hosts could not reach each other {doing}, though all are alive, so none is accused"
+        return [Finding("hung_gang", f"{message}. Host {host} raised {why.summary}\n{why.traceback}")]
+    if not alarm.is_stuck:
+        return [Finding("timeout", f"the hosts were still making progress {doing} {alarm.words}")]
+    absent = sorted(alarm.compilers) or [host for host in unfinished if _is_absent(evidence, host)]
+    if len(absent) == len(evidence.called):
+        what = "still compiling" if alarm.compilers else "in work of its own"
+        message = f"every host was {what} {doing} ({alarm.words}), so none is accused"
+        return [Finding("timeout", message + _stack(evidence, absent[0], f"The stack of host {absent[0]}"))]
+    if absent:
+        reasons = {
+            at: f"{_missed(evidence, at, absent)} {doing} ({alarm.words}){_stack(evidence, at)}"
+            for at in absent
+        }
+        return _accuse(evidence, "hung_host", reasons)
+    inside = [host for host in unfinished if evidence.pulses[host].activity == activity.COLLECTIVE]
+    stuck = inside or unfinished
+    who = "none" if len(stuck) == len(evidence.called) else f"{numbered('host', stuck)} never"
+    message = (
+        f"every host entered {'a collective' if inside else 'a barrier'} {doing} and {who} left "
+        f"({alarm.words}). That is how a dead link looks, so no host is accused"
+    )
+    return [Finding("hung_gang", message + _stack(evidence, stuck[0], f"The stack of host {stuck[0]}"))]
+
+
+def _is_absent(evidence: Evidence, host: int) -> bool:
+    """Whether it keeps the others waiting: it is at work of its own, or it has passed a collective by."""
+    own = evidence.pulses.get(host)
+    if own is None or own.activity in (activity.WORKING, activity.COMPILING):
+        return True
+    return own.activity == activity.MEETING and _is_behind(evidence, own)
+
+
+def _is_behind(evidence: Evidence, own: Pulse) -> bool:
+    return any(
+        count > own.launches[processes]
+        for other in evidence.pulses.values()
+        for processes, count in other.launches.items()
+        if processes in own.launches and other.activity == activity.COLLECTIVE
+    )
+
+
+def _missed(evidence: Evidence, host: int, absent: Collection[int]) -> str:
+    assert evidence.alarm
+    if host in evidence.alarm.compilers:
+        return "was still compiling"
+    others = sorted(at for at in evidence.unfinished if at not in absent and at in evidence.pulses)
+    if not others:
+        return "never finished what the others did"
+    is_collective = any(evidence.pulses[at].activity == activity.COLLECTIVE for at in others)
+    where = "the collective" if is_collective else "the barrier"
+    return f"never entered {where} that held {numbered('host', others)}"

@@ -9,3 +9,11 @@ class PodError(Exception):
     def __init__(self, *findings: Finding) -> None:
         super().__init__("\n".join(finding.message for finding in findings))
         self.findings = findings
+
+
+class GangError(PodError):
+    """A gang failed, and another might not."""
+
+    def __init__(self, *findings: Finding, lost_nodes: bool = False) -> None:
+        super().__init__(*findings)
+        self.lost_nodes = lost_nodes  # Then the case that was running is surely not the cause.

@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -12,14 +12,16 @@ import ray
 from ray.util.tpu import get_tpu_coordinator_env_vars
 
 from xrt.config.flags import load_flag_sets
-from xrt.config.schema import Config
+from xrt.config.schema import Config, DrillConfig
 from xrt.errors import InputError
-from xrt.pod import rollcall
+from xrt.pod import chips, clocks, host_environment, rollcall
 from xrt.pod.actors import Actors
 from xrt.pod.deadline import Deadline
 from xrt.pod.errors import PodError
-from xrt.pod.host import Roster
+from xrt.pod.host import Report, Roster
 from xrt.pod.machine import Room
+from xrt.pod.probes import Identity
+from xrt.pod.pulse import Pulse
 from xrt.pod.reservation import Reservation, Seat
 from xrt.pod.subsets import PodShape
 from xrt.results.tables import Finding, from_ipc
@@ -31,6 +33,7 @@ from xrt.stages.case import Case
 from xrt.stages.wiring import Site, Wiring
 
 _LEAVE_SECONDS = 30
+_CHIPS_SECONDS = 30
 # JAX's own limits fall after ours, so that the driver, which can name a host, speaks first.
 _MARGIN_SECONDS = 60
 
@@ -52,7 +55,7 @@ class Gang:
         self.platform = reservation.platform
         self._process_ids = config.pod.process_ids_for(len(self.seats))
         self._startup = Deadline(config.timeouts.startup, "timeouts.startup")
-        self._actors = Actors(reservation, [self._variables(seat) for seat in self.seats])
+        self._actors = Actors(reservation, [self._variables(seat) for seat in self.seats], config.timeouts)
         self._answers: dict[int, dict[str, Any]] = {}
         self._backends: dict[int, Backend] = {}
         self.rooms: dict[int, Room] = {}
@@ -61,14 +64,28 @@ class Gang:
         """Every host has finished its imports before any waits for another."""
         sets = load_flag_sets(self._config.pod.flags)
         self._answers = self._actors.call_all("roll_call", sets, doing="while starting", limit=self._startup)
-        self._actors.logs = {host: answer["log"] for host, answer in self._answers.items()}
         setups = {host: answer["versions"] | answer["flags"] for host, answer in self._answers.items()}
         if findings := rollcall.mismatches(
             setups, rollcall.versions() | rollcall.flags(sets), self._actors.names
         ):
             raise PodError(*findings)
+        for host, answer in self._answers.items():
+            self._actors.identities[host] = Identity(answer["pid"], answer["started"], answer["log"])
         if self.platform == "tpu":
             self._confirm_chips()
+            self.confirm_chips_are_free(chips.DEVICE_FILES, _CHIPS_SECONDS)
+
+    def confirm_chips_are_free(self, files: str, seconds: float) -> None:
+        doing, names = "while waiting for the chips", self._actors.names
+        holders = self._actors.call_all("chip_holders", files, seconds, doing=doing, limit=self._startup)
+        if findings := [
+            Finding(
+                "tpu_held", f"the TPU of {names[host]} is held: {'; '.join(found)}. xrt will not end it", host
+            )
+            for host, found in holders.items()
+            if found
+        ]:
+            raise PodError(*findings)
 
     def join(self) -> None:
         doing, limit = "while starting JAX", self._startup
@@ -89,7 +106,7 @@ class Gang:
                 for device in self._backends[seat.host].devices
             ]
         )
-        patience = self._config.timeouts.case + _MARGIN_SECONDS
+        patience = self._config.timeouts.case + self._config.timeouts.compile + _MARGIN_SECONDS
         roster = Roster(
             self._process_ids,
             jax_ids,
@@ -99,7 +116,17 @@ class Gang:
             self._config.trace,
             self._config.runtime.static_dispatch_backends,
         )
-        self.rooms = self._actors.call_all("take_roster", roster, doing=doing, limit=limit)
+        # It grows with the pod, so it is pickled once and not for each host.
+        self.rooms = self._actors.call_all("take_roster", ray.put(roster), doing=doing, limit=limit)
+        self._clocks = clocks.offsets(
+            [seat.host for seat in self.seats],
+            lambda hosts: self._actors.call("clock", dict.fromkeys(hosts, ()), "while reading clocks", limit),
+        )
+
+    @property
+    def setup(self) -> dict[str, str]:
+        """The versions and flags that every host gave in the roll call."""
+        return dict(self._answers[0]["versions"] | self._answers[0]["flags"])
 
     @property
     def devices_per_host(self) -> int:
@@ -128,6 +155,8 @@ class Gang:
                 "versions": json.dumps(self._answers[seat.host]["versions"]),
                 "flags": json.dumps(self._answers[seat.host]["flags"]),
                 "numa": self.rooms[seat.host].numa,
+                "clock_offset_seconds": self._clocks[seat.host].seconds,
+                "clock_error_seconds": self._clocks[seat.host].error_seconds,
             }
             for seat in self.seats
         ]
@@ -141,26 +170,37 @@ class Gang:
     def memcpy_seconds(self, size_bytes: int) -> float:
         """On one host, while the others are idle."""
         arguments = {0: [size_bytes]}
-        answers = self._actors.call("memcpy_seconds", arguments, "while timing memcpy", self._case_deadline())
+        answers = self._actors.call("memcpy_seconds", arguments, "while timing memcpy")
         return float(answers[0])
 
     def expect(self, hosts: Sequence[int], layouts: Mapping[str, Layout]) -> dict[int, dict[str, set[Index]]]:
         """Tells the hosts of the next case's arrays. Each answers with the parts that it wants."""
         arguments = dict.fromkeys(hosts, (hosts, layouts))
-        return self._actors.call("expect", arguments, "while laying out inputs", self._case_deadline())
+        return self._actors.call("expect", arguments, "while laying out inputs")
 
     def deliver(self, name: str, pieces: Mapping[Index, Block], wanted: Mapping[int, set[Index]]) -> None:
         stored = {part: ray.put(piece) for part, piece in pieces.items()}  # Once, however many want it.
         shares = {host: {part: stored[part] for part in wanted[host] & stored.keys()} for host in wanted}
         arguments = {host: (name, share) for host, share in shares.items() if share}
-        self._actors.call("receive", arguments, f"while receiving {name}", self._case_deadline())
+        self._actors.call("receive", arguments, f"while receiving {name}")
 
-    def run_case(self, case: Case, hosts: Sequence[int], brief: object) -> Gathered:
-        """Runs on those hosts, and gathers their tables."""
-        arguments = dict.fromkeys(hosts, (case, hosts, brief))
-        answers = self._actors.call(
-            "run_case", arguments, f"during stage {case.stage}", self._case_deadline()
-        )
+    def run_case(
+        self,
+        case: Case,
+        hosts: Sequence[int],
+        brief: object,
+        drill: DrillConfig | None,
+        while_running: Callable[[list[Mapping[str, Any]]], None],
+    ) -> Gathered:
+        """Gathers the tables of those hosts. `while_running` is shown the failed checks so far."""
+
+        def observe(pulses: Mapping[int, Pulse], reports: Mapping[int, Report]) -> None:
+            latest: dict[int, Pulse | Report] = {**pulses, **reports}
+            rows = (row for host in sorted(latest) for row in latest[host].wrong)
+            while_running([row for row in rows if (row["stage"], row["case_id"]) == case.key])
+
+        arguments = {at: (case, hosts, brief, drill if drill and drill.host == at else None) for at in hosts}
+        answers = self._actors.call("run_case", arguments, f"during stage {case.stage}", observe=observe)
         tables = {
             table: pa.concat_tables([from_ipc(answer.tables[table]) for answer in answers.values()])
             for table in answers[hosts[0]].tables
@@ -178,14 +218,12 @@ class Gang:
     def kill(self) -> None:
         self._actors.kill()
 
-    def _case_deadline(self) -> Deadline:
-        return Deadline(self._config.timeouts.case, "timeouts.case")
+    def await_end(self) -> list[int]:
+        """After `kill`. Returns the hosts whose processes would not end."""
+        return self._actors.await_end()
 
     def _variables(self, seat: Seat) -> dict[str, str]:
-        variables = {
-            "RAY_worker_niceness": "0",  # Ray's default of 15 lets anything else disturb a timing.
-            "RAY_EXPERIMENTAL_NOSET_TPU_VISIBLE_CHIPS": "1",  # A host holds all its chips.
-        }
+        variables = host_environment.EVERYWHERE | (host_environment.ON_CPU if self.platform == "cpu" else {})
         if (slices := self._config.pod.slices) > 1:
             variables |= get_tpu_coordinator_env_vars(self.seats[0].node.address, slices, seat.slice)
         return variables

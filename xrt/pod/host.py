@@ -3,28 +3,34 @@
 import functools
 import os
 import socket
+import threading
+import time
 import traceback
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import psutil
 import ray
 import ray.util.tpu
 from ray._common.network_utils import build_address
 from ray._private.accelerators.tpu import wait_for_tpu_vfio_ready
 
 from xrt.config.flags import merged
-from xrt.config.schema import STATIC_DISPATCH
-from xrt.pod import machine, rollcall
+from xrt.config.schema import STATIC_DISPATCH, DrillConfig
+from xrt.pod import chips, machine, rollcall
 from xrt.pod.blame import Failure
+from xrt.pod.pulse import Pulse, Vitals
 from xrt.results.tables import make_table, to_ipc
 from xrt.runtime import startup
+from xrt.runtime.activity import LEDGER
 from xrt.runtime.meeting import meeting_of
 from xrt.runtime.memory import memory_limit
 from xrt.runtime.shardings import Index
 from xrt.stages.agreement import CaseStopError
 from xrt.stages.arrays import Layout, LocalParts
 from xrt.stages.case import KINDS, Case
+from xrt.stages.drills import drilled
 from xrt.stages.group import Group
 from xrt.stages.loop import Bench
 from xrt.stages.meshes import parts_held
@@ -55,12 +61,16 @@ class Report:
     ran: Sequence[str]
     trace: bytes | None
     stop: CaseStopError | None
+    wrong: Sequence[Mapping[str, Any]]  # The failed rows of `checks` once more, as a pulse has them.
 
 
 class Host:
     def __init__(self, host: int, slices: int) -> None:
         self._host = host
         self._inputs: dict[str, LocalParts] = {}  # Of the next case.
+        self._vitals = Vitals()
+        # The case under way, or one that raised, with the columns that its rows share.
+        self._running: tuple[Bench, dict[str, Any]] | None = None
         if slices == 1:
             # On a node that was made for several slices, these would have libtpu wait for the others.
             for name in [name for name in os.environ if name.startswith("MEGASCALE_")]:
@@ -68,11 +78,15 @@ class Host:
 
     def call(self, method: str, *arguments: Any) -> Any:
         """Returns an error as text, since the driver may be unable to rebuild its type."""
+        self._vitals.thread = threading.get_ident()
+        LEDGER.forget_last_launch()
         try:
             return getattr(self, method)(*arguments)
         except Exception as error:
             summary = f"{type(error).__name__}: {error}".partition("\n")[0]
             return Failure(summary, traceback.format_exc().strip())
+        finally:
+            self._vitals.thread = None
 
     def roll_call(self, flag_sets: Mapping[str, str]) -> dict[str, Any]:
         """Plain data, which a driver can read even when this host runs other code."""
@@ -81,13 +95,21 @@ class Host:
             "versions": rollcall.versions(),
             "flags": rollcall.flags(flag_sets),
             "pid": os.getpid(),
+            "started": psutil.Process().create_time(),
             "tpu_chips": ray.util.tpu.get_num_tpu_chips_on_node(),
             "log": ray._private.worker.global_worker.get_err_file_path(),
         }
 
     @ray.method(concurrency_group=WATCH_GROUP)
-    def ping(self) -> None:
-        pass
+    def pulse(self) -> Pulse:
+        running = self._running
+        if running is None:
+            return self._vitals.pulse([])
+        bench, shared = running
+        return self._vitals.pulse([shared | row for row in bench.checks(only_failed=True)])
+
+    def chip_holders(self, files: str, seconds: float) -> list[str]:
+        return chips.holders_after_waiting(files, seconds)
 
     def free_endpoint(self, address: str) -> str:
         with socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET) as probe:
@@ -108,6 +130,9 @@ class Host:
         limits = [memory_limit(device) for device in startup.devices_by_id(roster.jax_ids[self._host])]
         return machine.survey(min(filter(None, limits), default=None))
 
+    def clock(self) -> float:
+        return time.time()
+
     def memcpy_seconds(self, size_bytes: int) -> float:
         return machine.memcpy_seconds(size_bytes)
 
@@ -121,10 +146,9 @@ class Host:
         for part, piece in pieces.items():
             self._inputs[name].receive(part, ray.get(piece))
 
-    def run_case(self, case: Case, hosts: Sequence[int], brief: object) -> Report:
+    def run_case(self, case: Case, hosts: Sequence[int], brief: object, drill: DrillConfig | None) -> Report:
         client, inputs, self._inputs = startup.get_client(case.client), self._inputs, {}
-        bench = Bench(client, self._group(hosts), case.seed, inputs, self._roster.trace, brief)
-        measured = bench.measure(functools.partial(KINDS[case.kind].run, case.typed_params()))
+        bench = Bench(client, self._group(hosts), case.seed, inputs, self._roster.trace or case.trace, brief)
         shared = {
             "case_id": case.id,
             "stage": case.stage,
@@ -133,9 +157,14 @@ class Host:
             "host": self._host,
             "attempt": self._roster.attempt,
         }
+        stage = functools.partial(KINDS[case.kind].run, case.typed_params())
+        self._running = bench, shared
+        measured = bench.measure(drilled(drill, case.kind, stage) if drill else stage)
+        self._running = None
         rows = {"timings": measured.timings, "checks": measured.checks, "metrics": measured.metrics}
         tables = {name: to_ipc(make_table(name, rows[name], **shared)) for name in rows}
-        return Report(tables, measured.ran, measured.trace, measured.stop)
+        wrong = [shared | row for row in measured.checks if row["passed"] is False]
+        return Report(tables, measured.ran, measured.trace, measured.stop, wrong)
 
     def leave(self) -> None:
         startup.leave()

@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import ray
@@ -15,12 +15,13 @@ from xrt.errors import InputError
 from xrt.pod import slices
 from xrt.pod.connection import LOCAL_HOST_RESOURCE
 from xrt.pod.deadline import Deadline
-from xrt.pod.errors import PodError
+from xrt.pod.errors import GangError, PodError
 from xrt.pod.nodes import POD_TYPE, SLICE_NAME, TOPOLOGY, Node, live_nodes
 from xrt.results.tables import Finding
 from xrt.wording import plural
 
 _POLL_SECONDS = 1  # Ray waits for a placement group only in whole seconds.
+_SETTLE_SECONDS = 10
 
 
 @dataclass(frozen=True)
@@ -48,8 +49,9 @@ class Reservation:
 class _Wait:
     """One deadline for the whole placement, which says what was wanted and found when it passes."""
 
-    def __init__(self, seconds: float, say: Callable[[str], None]) -> None:
+    def __init__(self, seconds: float, say: Callable[[str], None], last_slices: Collection[str]) -> None:
         self.limit = Deadline(seconds)
+        self.last_slices = last_slices
         self._say = say
         self._said: str | None = None
 
@@ -69,10 +71,14 @@ class _Wait:
 
 
 @contextlib.contextmanager
-def reserve(pod: PodConfig, timeout: float, say: Callable[[str], None]) -> Iterator[Reservation]:
+def reserve(
+    pod: PodConfig, timeout: float, say: Callable[[str], None], last: Sequence[Seat] = ()
+) -> Iterator[Reservation]:
+    """`last` are the seats of the gang before, whose slices are preferred while they are whole."""
+    last_slices = {seat.node.slice_name for seat in last if seat.node.slice_name}
     reserver = {"local": _reserve_local, "slice": _reserve_slices, "nodes": _reserve_nodes}[pod.kind]
     with contextlib.ExitStack() as cleanup:
-        yield reserver(pod, _Wait(timeout, say), cleanup)
+        yield reserver(pod, _Wait(timeout, say, last_slices), cleanup)
 
 
 def _reserve_local(pod: PodConfig, wait: _Wait, cleanup: contextlib.ExitStack) -> Reservation:
@@ -134,7 +140,15 @@ def _ask_for_slices(
     """
 
     def candidates() -> list[slices.Slice]:
-        return [item for item in slices.find_slices(live_nodes()) if item.shape == shape]
+        alike = [item for item in slices.find_slices(live_nodes()) if item.shape == shape]
+        return sorted(alike, key=lambda item: item.name not in wait.last_slices)
+
+    # Ray shows what the last gang gave back as free only a moment later.
+    settling = Deadline(min(_SETTLE_SECONDS, wait.limit.left))
+    while settling.left and any(
+        at.name in wait.last_slices and at.busy and not at.missing for at in candidates()
+    ):
+        time.sleep(_POLL_SECONDS / 10)
 
     wanted, seen = slices.describe_wanted(pod, shape), candidates()
     if sum(item.is_usable for item in seen) < pod.slices:
@@ -190,7 +204,8 @@ def _seats(group: PlacementGroup, hosts_per_slice: int | None = None) -> tuple[S
     nodes = {node.node_id: node for node in live_nodes()}
     placed = ray.util.placement_group_table(group)["bundles_to_node_id"]
     if gone := set(placed.values()) - nodes.keys():
-        raise PodError(Finding("lost_host", f"node {min(gone)} was lost just after it was reserved"))
+        lost = Finding("lost_host", f"node {min(gone)} was lost just after it was reserved")
+        raise GangError(lost, lost_nodes=True)
 
     def order(bundle: int) -> tuple[str, int, str, str, int]:
         node = nodes[placed[bundle]]

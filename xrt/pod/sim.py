@@ -9,7 +9,6 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
-from xrt.config import hardware, values
 from xrt.config.hardware import SliceShape
 from xrt.errors import InputError
 from xrt.pod.embedded import LOOPBACK, LOOPBACK_ONLY, EmbeddedRay, embedded_ray
@@ -65,18 +64,6 @@ class SimulatedSlices:
             process.kill()
         status = process.wait()
         return status if status >= 0 else 128 - status
-
-
-def choose_shape(accelerator: str, topology: str, chips_per_host: int | None) -> SliceShape:
-    shapes = hardware.slice_shapes(
-        values.parse("--accelerator", hardware.accelerator, accelerator),
-        values.parse("--topology", values.topology, topology),
-    )
-    for shape in shapes:
-        if chips_per_host in (None, shape.chips_per_host):
-            return shape
-    counts = " or ".join(str(shape.chips_per_host) for shape in shapes)
-    raise InputError(f"--chips-per-host: the hosts of a {shapes[0]} slice hold {counts} chips")
 
 
 @contextlib.contextmanager

@@ -1,7 +1,6 @@
 """A run as JUnit XML: a suite for each stage, a test for each case. It is green only if the run passed."""
 
 import json
-import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -12,11 +11,11 @@ import pyarrow.compute as pc
 
 from xrt.report import text
 from xrt.results.run import Run
+from xrt.wording import printable
 
 Row = Mapping[str, Any]
 _OUTCOMES = {"failed": "failure", "error": "error", "skipped": "skipped", "pending": "skipped"}
 _COUNTS = {"failures": "failure", "errors": "error", "skipped": "skipped"}
-_NOT_IN_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
 _FINDINGS_SHOWN = 50
 
 
@@ -47,14 +46,16 @@ def junit(run: Run) -> bytes:
         parent.set("time", f"{sum(float(test.attrib['time']) for test in tests):.3f}")
     ElementTree.indent(root)
     document = ElementTree.tostring(root, encoding="unicode")
-    return f'<?xml version="1.0" encoding="utf-8"?>\n{_NOT_IN_XML.sub("?", document)}\n'.encode()
+    return f'<?xml version="1.0" encoding="utf-8"?>\n{printable(document)}\n'.encode()
 
 
 def _verdict(suite: Element, run: Run, findings: Sequence[Row]) -> None:
     """It carries what belongs to no case, such as a pipeline's gate or a pod that never came."""
     test = _test(suite, "verdict", None)
     if not run.passed:
-        why = findings[0]["message"].partition("\n")[0] if findings else f"the run's status is {run.status}"
+        latest = max(findings, key=lambda finding: finding["attempt"], default=None)
+        why = latest["message"].partition("\n")[0] if latest else f"the run's status is {run.status}"
+        why = run.conclusion or why
         _outcome(test, "failure" if run.status == "failed" else "error", why, findings)
 
 
@@ -76,7 +77,11 @@ def _names(cases: Sequence[Row]) -> list[str]:
 def _suite(root: Element, name: str, run: Run) -> Element:
     suite = SubElement(root, "testsuite", name=name)
     properties = SubElement(suite, "properties")
-    for key, value in {"platform": run.platform, **run.versions}.items():
+    for key, value in {
+        "platform": run.platform,
+        **({"drill": run.drill} if run.drill else {}),
+        **run.versions,
+    }.items():
         SubElement(properties, "property", name=key, value=str(value))
     return suite
 

@@ -37,6 +37,7 @@ def print_plan(plan: Mapping[str, Any], console: Console) -> None:
     else:
         headers = ["id", "stage", "case", "per device", "per host"]
         console.print(text.table(headers, rows, numeric=headers[3:]))
+    notes += plan["notes"]
     console.line(min(len(notes), 1))
     for note in notes:
         console.print(note, soft_wrap=True)
@@ -62,6 +63,7 @@ def _remarks(case: Mapping[str, Any]) -> list[str]:
     detail = case.get("compiled", {}).get("detail")
     return [
         *([f"a run would skip it; {case['skip']}"] if case["skip"] else []),
+        *([f"for a pod with {case['needs']}, so a run on this one is refused"] if case["needs"] else []),
         *([detail] if detail else []),
     ]
 

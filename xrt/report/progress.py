@@ -29,6 +29,7 @@ class PlainProgress:
         self._names = {
             case["case_id"]: f"{case['stage']} {label}".strip()
             + (f" on {plural(case['hosts'], 'host')}" if case["scaling"] else "")
+            + (f" (repeat {case['repeat']})" if case["repeat"] else "")
             for case, label in zip(cases, labels, strict=True)
         }
 

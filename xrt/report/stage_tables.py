@@ -1,12 +1,10 @@
-"""The tables of one stage in a run's summary."""
+"""What is said of each stage, as text that the terminal and the page lay out."""
 
 import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from typing import Any
-
-from rich.table import Table
-from rich.text import Text
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 from xrt.report import text
 from xrt.wording import plural
@@ -16,20 +14,71 @@ _TERA = 1e12
 _MOST_PLAIN_ROWS = 12
 
 
-def shared_op(cases: Sequence[Row]) -> str | None:
+class Grid(NamedTuple):
+    headers: list[str]
+    rows: list[list[str]]
+
+
+@dataclass(frozen=True)
+class StageView:
+    heading: str
+    lead: str | None
+    grids: Sequence[Grid] = ()
+    notes: Sequence[str] = ()
+
+
+def stage_views(summary: Row) -> Iterator[StageView]:
+    for stage, cases in by_stage(summary["cases"]).items():
+        points, fits = (
+            [row for row in summary[name] if row["stage"] == stage] for name in ("scaling", "fits")
+        )
+        sized = points if cases[0]["kind"] != "function" else []  # A target chooses its own load.
+        modes = dict.fromkeys(f"{point['scaling']} scaling" for point in sized if point["scaling"])
+        about = ", ".join(filter(None, [_shared_op(cases), *modes]))
+        heading = f"{stage} ({about})" if about else stage
+        if all(case["status"] == "pending" for case in cases):
+            yield StageView(heading, f"{plural(len(cases), 'case')} not run")
+            continue
+        passes = _plain_passes(cases)
+        shown = {row["case_id"] for row in (*points, *passes)}
+        rest = [at for at in zip(labels_of(cases), cases, strict=True) if at[1]["case_id"] not in shown]
+        tables = _scaling_rows(points), _case_rows(rest), _fit_rows(fits)
+        lead = _passes_line(passes) if passes else None
+        yield StageView(heading, lead, [grid(rows) for rows in tables if rows], list(_notes(cases)))
+
+
+def by_stage(rows: Sequence[Row]) -> dict[str, list[Row]]:
+    stages = defaultdict(list)
+    for row in rows:
+        stages[row["stage"]].append(row)
+    return stages
+
+
+def _shared_op(cases: Sequence[Row]) -> str | None:
     """An op that every case has goes in the heading, which leaves room in the rows."""
     ops = {case["params"].get("op") for case in cases}
     return ops.pop() if len(ops) == 1 and any("size" in case["params"] for case in cases) else None
 
 
 def labels_of(cases: Sequence[Row]) -> list[str]:
-    hidden = {"op": None} if shared_op(cases) else {}
+    hidden = {"op": None} if _shared_op(cases) else {}
     return text.case_labels(
         [{**case["params"], **hidden, "hosts": case["hosts"], "repeat": case["repeat"]} for case in cases]
     )
 
 
-def plain_passes(cases: Sequence[Row]) -> list[Row]:
+def case_names(cases: Sequence[Row]) -> dict[tuple[str, str], str]:
+    """What tells each case from the others of its stage, where no heading gives its op."""
+    names: dict[tuple[str, str], str] = {}
+    for stage, own in by_stage(cases).items():
+        settings = [case["params"] | {"hosts": case["hosts"], "repeat": case["repeat"]} for case in own]
+        names |= {
+            (stage, at["case_id"]): name for at, name in zip(own, text.case_labels(settings), strict=True)
+        }
+    return names
+
+
+def _plain_passes(cases: Sequence[Row]) -> list[Row]:
     """Untimed cases that passed on every client, if they are so many that their rows would hide the rest."""
     rivals = defaultdict(list)
     for case in cases:
@@ -43,60 +92,59 @@ def plain_passes(cases: Sequence[Row]) -> list[Row]:
     return plain if len(plain) > _MOST_PLAIN_ROWS else []
 
 
-def passes_line(cases: Sequence[Row]) -> str:
+def _passes_line(cases: Sequence[Row]) -> str:
     clients = " and ".join(dict.fromkeys(case["params"]["client"] for case in cases))
     names = dict.fromkeys(labels_of([{**at, "params": {**at["params"], "client": None}} for at in cases]))
     return f"{plural(len(cases), 'case')} passed, on {clients}: {', '.join(names)}"
 
 
-def case_table(labelled: Sequence[tuple[str, Row]]) -> Table:
+def _case_rows(labelled: Sequence[tuple[str, Row]]) -> list[Row]:
     # Rows that differ only in their client stand together.
     rivals = defaultdict(list)
     for label, case in labelled:
-        cells: Row = {
-            "case": label,
-            "status": Text(case["status"], text.STATUS_STYLES.get(case["status"], "dim")),
-        }
+        cells: Row = {"case": label, "status": case["status"]}
         if case["checks"] and (case["status"] != "passed" or not case["timings"]):
             cells["right"] = "{passed}/{checked}".format(**case["checks"])
         setting = _setting(case)
         for timing in case["timings"]:
-            name = _named(label, case["params"], timing) + _path(timing, case["timings"])
+            name = series_name(label, case, timing)
             rivals[setting, timing["op"]].append(cells | {"case": name} | _rates(timing) | _slowest(timing))
         if not case["timings"]:
             rivals[setting, None].append(cells)
-    return _table(list(itertools.chain(*rivals.values())))
+    rows = list(itertools.chain(*rivals.values()))
+    if all(row["status"] == "passed" and "median" in row for row in rows):  # The figures need the room.
+        return [{name: cell for name, cell in row.items() if name != "status"} for row in rows]
+    return rows
 
 
-def scaling_table(points: Sequence[Row]) -> Table:
-    rows = [
+def _scaling_rows(points: Sequence[Row]) -> list[Row]:
+    return [
         {
             "case": name,
             "hosts": str(point["hosts"]),
             **_rates(point["timing"]),
-            "speed-up": _number(point["speed_up"]) if point["speed_up"] else "-",
-            "efficiency": _percent(point["efficiency"]),
+            "speed-up": text.format_number(point["speed_up"]) if point["speed_up"] else "-",
+            "efficiency": text.format_percent(point["efficiency"]),
+            "slowest": _slowest(point["timing"])["host/dev"],
         }
-        for name, point in _series_names(points)
+        for name, point in series_names(points)
     ]
-    return _table(rows)
 
 
-def fit_table(fits: Sequence[Row]) -> Table:
-    rows = [
+def _fit_rows(fits: Sequence[Row]) -> list[Row]:
+    return [
         {
             "fit": name,
             "hosts": str(fit["hosts"]),
             "latency": text.format_seconds(fit["latency_seconds"]),
-            "GB/s": _number(fit["gb_per_second"]) if fit["gb_per_second"] else "-",
-            "error": _percent(fit["relative_error"]),
+            "GB/s": text.format_number(fit["gb_per_second"]) if fit["gb_per_second"] else "-",
+            "error": text.format_percent(fit["relative_error"]),
         }
-        for name, fit in _series_names(fits)
+        for name, fit in series_names(fits)
     ]
-    return _table(rows)
 
 
-def notes(cases: Sequence[Row]) -> Iterator[str]:
+def _notes(cases: Sequence[Row]) -> Iterator[str]:
     """What was skipped and why, what really ran, and what checks had to say."""
     skipped = defaultdict(list)
     for label, case in zip(labels_of(cases), cases, strict=True):
@@ -119,20 +167,21 @@ def _setting(case: Row) -> str:
     return str([{**case["params"], "client": None}, case["hosts"], case["repeat"]])
 
 
-def _series_names(rows: Sequence[Row]) -> Iterator[tuple[str, Row]]:
+def series_names(rows: Sequence[Row]) -> Iterator[tuple[str, Row]]:
     """A name is given once, for the first of its host counts."""
     labels = text.case_labels([{**row["params"], "repeat": row["repeat"]} for row in rows])
-    names = [_named(label, row["params"], row) for label, row in zip(labels, rows, strict=True)]
+    names = [_named(at, row["params"], row) + _path(row, [row]) for at, row in zip(labels, rows, strict=True)]
     for name, earlier, row in zip(names, [None, *names], rows, strict=False):
         yield "" if name == earlier else name, row
 
 
+def series_name(label: str, case: Row, timing: Row) -> str:
+    return _named(label, case["params"], timing) + _path(timing, case["timings"])
+
+
 def _named(label: str, params: Row, timing: Row) -> str:
-    name = (
-        label
-        if timing["op"] in (params.get("op"), "receive", "function")
-        else f"{timing['op']} {label}".strip()
-    )
+    is_implied = label and timing["op"] in (params.get("op"), "receive", "function")
+    name = label if is_implied else f"{timing['op']} {label}".strip()
     return f"{name} (device)" if timing["clock"] == "device" else name
 
 
@@ -143,17 +192,18 @@ def _path(timing: Row, others: Sequence[Row]) -> str:
 
 
 def _rates(timing: Row) -> Row:
-    cells = {"median": text.format_seconds(timing["median_seconds"])}
-    if timing["work_unit"] == "FLOP":
-        cells["TFLOP/s"] = _number(timing["work_per_second"] / _TERA)
-    elif timing["work_unit"]:
-        cells[f"{timing['work_unit']}/s"] = _number(timing["work_per_second"])
-    else:
-        cells["GB/s"] = _number(timing["gb_per_second"])
+    spread = text.format_spread(timing["spread"])
+    cells = {"median": text.format_seconds(timing["median_seconds"]), "spread": spread}
+    if timing["work_per_second"] is not None and timing["work_unit"] == "FLOP":
+        cells["TFLOP/s"] = text.format_number(timing["work_per_second"] / _TERA)
+    elif timing["work_per_second"] is not None:
+        cells[f"{timing['work_unit']}/s"] = text.format_number(timing["work_per_second"])
+    elif timing["gb_per_second"] is not None:
+        cells["GB/s"] = text.format_number(timing["gb_per_second"])
     if timing["bus_gb_per_second"] is not None:
-        cells["bus"] = _number(timing["bus_gb_per_second"])
+        cells["bus"] = text.format_number(timing["bus_gb_per_second"])
     if timing["share_of_ceiling"] is not None:
-        cells["peak"] = _percent(timing["share_of_ceiling"])
+        cells["peak"] = text.format_percent(timing["share_of_ceiling"])
     return cells
 
 
@@ -164,18 +214,7 @@ def _slowest(timing: Row) -> Row:
     return {"slowest": text.format_seconds(timing["slowest_median_seconds"]), "host/dev": place}
 
 
-def _table(rows: Sequence[Row]) -> Table:
+def grid(rows: Sequence[Row]) -> Grid:
     """It has the columns that any row has, in the order of the fullest."""
     headers = list(dict.fromkeys(name for row in sorted(rows, key=len, reverse=True) for name in row))
-    numeric = [name for name in headers[1:] if name != "status"]
-    return text.table(headers, ([row.get(name, "") for name in headers] for row in rows), numeric)
-
-
-def _number(value: float) -> str:
-    if value < 1e-4:
-        return "<0.0001"
-    return f"{value:.0f}" if value >= 99.95 else f"{value:.3g}" if value >= 0.1 else f"{value:.4f}"
-
-
-def _percent(share: float) -> str:
-    return "<1%" if share < 0.005 else f"{share:.0%}"
+    return Grid(headers, [[row.get(name, "") for name in headers] for row in rows])

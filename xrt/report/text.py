@@ -6,24 +6,55 @@ from pathlib import PurePath
 from typing import Any
 
 from rich import box
-from rich.console import Console
+from rich.cells import cell_len
+from rich.console import Console, ConsoleOptions, RenderableType
+from rich.segment import Segment
 from rich.table import Table
+from rich.text import Text
 
 from xrt.config.values import format_size
-from xrt.wording import plural
+from xrt.wording import plural, printable
 
 STATUS_STYLES = {"passed": "green", "failed": "red", "error": "red", "incomplete": "yellow"}
 # The parameters that tell cases apart at a glance. Others are shown where they vary.
-_HEADLINE = ("check", "target", "op", "size", "total_size", "model")
-_SIZES = ("size", "total_size", "chunk_size")
+_HEADLINE = ("check", "target", "op", "size", "total_size", "part_size", "model")
+_SIZES = ("size", "total_size", "part_size", "chunk_size")
 # The values of these say which parameter they are of.
 _SELF_NAMING = ("client", "strategy", "mode", "scope", "reduce", "dtype", "kernel")
 _NAMED_IN_A_NOTE = 3
 
 
+class _PlainConsole(Console):
+    def render(self, renderable: RenderableType, options: ConsoleOptions | None = None) -> Iterable[Segment]:
+        for segment in super().render(renderable, options):
+            yield segment if segment.control else segment._replace(text=printable(segment.text))
+
+
 def console(*, stderr: bool = False) -> Console:
-    """Names and error text stay text: nothing in them is read as markup."""
-    return Console(stderr=stderr, markup=False, highlight=False, emoji=False)
+    """Names and error text stay text: nothing in them is read as markup, or steers the terminal."""
+    return _PlainConsole(stderr=stderr, markup=False, highlight=False, emoji=False)
+
+
+def print_grid(headers: Sequence[str], rows: Sequence[Sequence[str]], console: Console) -> None:
+    """Names, then figures, which never wrap. If the names do not fit beside them, each gets its own line."""
+    name_width, *widths = (max(map(cell_len, column)) for column in zip(headers, *rows, strict=True))
+    gap = 2 if sum(widths) + 2 * len(widths) <= console.width else 1
+    figures_width = sum(widths) + gap * len(widths)
+    indent = name_width if name_width + figures_width <= console.width else 0
+
+    def line(name: str, *cells: str) -> Text:
+        made = Text(name + " " * (indent - cell_len(name)) if indent else f"{name}\n" if name else "")
+        for header, cell, width in zip(headers[1:], cells, widths, strict=True):
+            if header == "status":
+                made.append(" " * gap + cell.ljust(width), STATUS_STYLES.get(cell, ""))
+            else:
+                made.append(cell.rjust(gap + width))
+        made.rstrip()
+        return made
+
+    console.print(line(headers[0] if indent else "", *headers[1:]), style="bold", soft_wrap=True)
+    console.print(("-" if console.options.ascii_only else "─") * (indent + figures_width), soft_wrap=True)
+    console.print(Text("\n").join(line(*row) for row in rows), soft_wrap=True)
 
 
 def table(headers: Sequence[str], rows: Iterable[Sequence[Any]], numeric: Sequence[str] = ()) -> Table:
@@ -70,3 +101,17 @@ def format_seconds(seconds: float) -> str:
         if seconds < 999.5 * scale:
             return f"{seconds / scale:.3g} {unit}"
     return f"{seconds:.2f} s"
+
+
+def format_number(value: float) -> str:
+    if value < 1e-4:
+        return "<0.0001"
+    return f"{value:.0f}" if value >= 99.95 else f"{value:.3g}" if value >= 0.1 else f"{value:.4f}"
+
+
+def format_percent(share: float) -> str:
+    return "<1%" if share < 0.005 else f"{share:.0%}"
+
+
+def format_spread(spread: float | None) -> str:
+    return "-" if spread is None else format_percent(spread)

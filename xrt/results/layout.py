@@ -1,26 +1,39 @@
 """The names inside a run's folder, shared by the writer and the reader."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Iterator, Mapping
 
 import pyarrow as pa
-import pyarrow.parquet as pq
 
-from xrt.errors import InputError
 from xrt.results.folder import Folder
+from xrt.results.locations import child
+from xrt.results.parts import Part, encoded, reading
 from xrt.results.tables import SCHEMAS
 
 MANIFEST = "run.json"
+REPORT = "report.html"
 # Every case that the run means to do, with the schema of `cases`.
 PLANNED = "planned"
 FOLDER_SCHEMAS = {**SCHEMAS, PLANNED: SCHEMAS["cases"]}
 # A case's parts share one name in every table. The part in `cases` is written last and commits the others.
 CASE_PREFIX = "case"
 RUN_PREFIX = "run"
+_PART = re.compile(rf"({CASE_PREFIX}|{RUN_PREFIX})-(\d+)-(\d+)\.parquet")
+_COMMITS = b"xrt.commits"
+_FETCHED_AT_ONCE = 64
+CaseKey = tuple[str, str]  # The stage's name and the case's id.
 
 
 def part_name(prefix: str, attempt: int, number: int) -> str:
     return f"{prefix}-{attempt:03}-{number:07}.parquet"
+
+
+def attempt_of(part: str) -> int:
+    return int(part.split("-")[1])
+
+
+def _written_order(part: str) -> int:
+    return int(part.removesuffix(".parquet").split("-")[2])
 
 
 def trace_folder(stage: str, case_id: str) -> str:
@@ -29,22 +42,55 @@ def trace_folder(stage: str, case_id: str) -> str:
 
 
 def list_parts(folder: Folder, table: str) -> list[str]:
-    prefixes = (f"{CASE_PREFIX}-", f"{RUN_PREFIX}-")
-    return [name for name in folder.list(table) if name.startswith(prefixes) and name.endswith(".parquet")]
+    """In the order written."""
+    return sorted(filter(_PART.fullmatch, folder.list(table)), key=_written_order)
 
 
-def write_part(folder: Folder, table: str, part: str, rows: pa.Table) -> None:
-    sink = pa.BufferOutputStream()
-    pq.write_table(rows, sink)
-    folder.write(f"{table}/{part}", sink.getvalue())
+def write_parts(folder: Folder, part: str, tables: Mapping[str, pa.Table]) -> None:
+    """One part in each of those tables, in no particular order."""
+    folder.write_all({f"{table}/{part}": encoded(rows) for table, rows in tables.items()})
+
+
+def committing(case: pa.Table, tables: Collection[str]) -> pa.Table:
+    """A commit names the tables that the case has parts in, so that a lost one is noticed."""
+    return case.replace_schema_metadata({_COMMITS: ",".join(tables)})
+
+
+def commits(case: pa.Table, table: str) -> bool:
+    return table in (case.schema.metadata or {}).get(_COMMITS, b"").decode().split(",")
 
 
 def read_parts(folder: Folder, table: str, parts: Iterable[str]) -> pa.Table:
-    tables = [FOLDER_SCHEMAS[table].empty_table()]
-    for part in parts:
-        try:
-            tables.append(pq.ParquetFile(pa.BufferReader(folder.read(f"{table}/{part}"))).read())
-        except (pa.ArrowException, OSError) as error:
-            raise InputError(f"cannot read {folder.location}/{table}/{part}: {error}") from None
+    return joined(table, (part.read() for part in each_part(folder, table, parts)))
+
+
+def joined(table: str, parts: Iterable[pa.Table]) -> pa.Table:
     # Promotion fills in columns that an older xrt did not write.
-    return pa.concat_tables(tables, promote_options="default")
+    return pa.concat_tables([FOLDER_SCHEMAS[table].empty_table(), *parts], promote_options="default")
+
+
+def committed(folder: Folder, parts: Iterable[str]) -> dict[str, pa.Table]:
+    """The row of each case by its part, in the order written. A case's newest part replaces the others."""
+    newest: dict[CaseKey, tuple[str, pa.Table]] = {}
+    for part in each_part(folder, "cases", sorted(parts, key=_written_order)):
+        rows = part.read()
+        for key in keys_of(rows):
+            newest.pop(key, None)
+            newest[key] = part.name, rows
+    return dict(newest.values())
+
+
+def keys_of(cases: pa.Table) -> list[CaseKey]:
+    return list(zip(cases["stage"].to_pylist(), cases["case_id"].to_pylist(), strict=True))
+
+
+def each_part(folder: Folder, table: str, parts: Iterable[str]) -> Iterator[Part]:
+    """Leaves out a part whose case a driver has replaced since the folder was listed."""
+    names, where = list(parts), child(folder.location, table)
+    for first in range(0, len(names), _FETCHED_AT_ONCE):
+        some = names[first : first + _FETCHED_AT_ONCE]
+        with reading(where):
+            fetched = folder.read_all([f"{table}/{name}" for name in some])
+        for name, data in zip(some, fetched, strict=True):
+            if data is not None:
+                yield Part(name, child(where, name), data, FOLDER_SCHEMAS[table])

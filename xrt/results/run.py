@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -10,7 +11,16 @@ import pyarrow as pa
 from xrt.errors import InputError
 from xrt.results import layout
 from xrt.results.folder import Folder
+from xrt.results.locations import child, split, without_keys
+from xrt.results.parts import Batch, Part, reading
 from xrt.results.tables import FORMAT_VERSION
+
+_ROWS_A_BATCH = 2**18
+_REQUIRED = ("config", "versions")
+_SHAPE = dict.fromkeys([*_REQUIRED, "pod", "ceilings", "contents"], dict) | {
+    "platform": str,
+    "conclusion": str,
+}
 
 
 class Run:
@@ -26,7 +36,13 @@ class Run:
         self.pod: dict[str, Any] | None = manifest.get("pod")
         self.platform: str | None = manifest.get("platform")
         self.ceilings: dict[str, Any] | None = manifest.get("ceilings")
-        self._committed = set(layout.list_parts(folder, "cases"))
+        self.conclusion: str | None = manifest.get("conclusion")
+        self.drill: str | None = self.config.get("drill", {}).get("kind")
+        self._id: str = manifest.get("id", "")
+        self._started: str | None = manifest.get("started")
+        self._started_in: str | None = manifest.get("working_directory")
+        self._contents: dict[str, Any] = manifest.get("contents") or {"cases": 0, "parts": []}
+        self._case_parts = layout.list_parts(folder, "cases")
 
     @property
     def passed(self) -> bool:
@@ -34,10 +50,10 @@ class Run:
 
     @cached_property
     def cases(self) -> pa.Table:
-        ended = self._read("cases")
+        ended = layout.joined("cases", self._committed.values())
         planned = self._read(layout.PLANNED)
-        done = set(_keys(ended))
-        waiting = pa.array([key not in done for key in _keys(planned)], pa.bool_())
+        done = set(layout.keys_of(ended))
+        waiting = pa.array([key not in done for key in layout.keys_of(planned)], pa.bool_())
         return pa.concat_tables([ended, planned.filter(waiting)], promote_options="default")
 
     @cached_property
@@ -68,36 +84,110 @@ class Run:
     def events(self) -> pa.Table:
         return self._read("events")
 
+    @cached_property
+    def _committed(self) -> dict[str, pa.Table]:
+        found, ended_with = layout.committed(self._folder, self._case_parts), self._contents["cases"]
+        if len(found) < ended_with:
+            where = child(self.out, "cases")
+            raise InputError(
+                f"{where} has {len(found)} of the run's {ended_with} cases, so the run is damaged"
+            )
+        return found
+
+    def _timing_batches(self) -> Iterator[Batch]:
+        """So that a large run is never all in memory."""
+        parts: list[Part] = []
+        rows = 0
+        for part in layout.each_part(self._folder, "timings", self._parts("timings")):
+            if rows and rows + part.rows > _ROWS_A_BATCH:
+                yield Batch(parts)
+                parts, rows = [], 0
+            parts.append(part)
+            rows += part.rows
+        if rows:
+            yield Batch(parts)
+
+    def _timings_in_batches(self, columns: Sequence[str]) -> Iterator[pa.Table]:
+        return (batch.select(columns).combine_chunks() for batch in self._timing_batches())
+
     def _read(self, table: str) -> pa.Table:
-        parts = layout.list_parts(self._folder, table)
-        whole = [part for part in parts if part.startswith(layout.RUN_PREFIX) or part in self._committed]
-        in_written_order = sorted(whole, key=lambda part: part.partition("-")[2])
-        return layout.read_parts(self._folder, table, in_written_order)
+        return layout.read_parts(self._folder, table, self._parts(table))
+
+    def _parts(self, table: str) -> list[str]:
+        with reading(child(self.out, table)):
+            parts = layout.list_parts(self._folder, table)
+            self._confirm_whole(table, set(parts))
+        return [part for part in parts if part.startswith(layout.RUN_PREFIX) or part in self._committed]
+
+    def _confirm_whole(self, table: str, parts: set[str]) -> None:
+        """A driver that replaces a case removes its commit first, so a part without one is no loss."""
+        absent = {
+            at for at, case in self._committed.items() if at not in parts and layout.commits(case, table)
+        }
+        lost = absent and absent.intersection(layout.list_parts(self._folder, "cases"))
+        lost |= {at.partition("/")[2] for at in self._contents["parts"] if at.startswith(f"{table}/")} - parts
+        if lost:
+            raise InputError(f"{child(self.out, f'{table}/{min(lost)}')} is missing, so the run is damaged")
 
     def __repr__(self) -> str:
         return f"Run({self.out!r}, status={self.status!r})"
 
 
+def refuse_own_files(run: Run, to: str) -> None:
+    """A file written over run.json, or into a table's folder, would spoil the run."""
+    parent, name = split(to)
+    above, folder = split(parent)
+    for place, taken in ((parent, name == layout.MANIFEST), (above, folder in layout.FOLDER_SCHEMAS)):
+        if taken and split(child(without_keys(place), "_")) == split(child(run.out, "_")):
+            raise InputError(f"--to: {without_keys(to)} is among the run's own files; choose another place")
+
+
+def holds_run(location: str) -> bool:
+    folder = Folder(location)
+    try:
+        return folder.exists(layout.MANIFEST)
+    except (OSError, pa.ArrowException) as error:
+        raise InputError(f"cannot read {folder.location}: {error}") from None
+
+
 def load_run(path: str | os.PathLike[str]) -> Run:
     """Opens the run in a folder or at a URI."""
-    folder = Folder(os.fspath(path))
-    where = f"{folder.location}/{layout.MANIFEST}"
+    return read_run(Folder(os.fspath(path)))
+
+
+def read_run(folder: Folder) -> Run:
+    where = child(folder.location, layout.MANIFEST)
     try:
         if not folder.exists(layout.MANIFEST):
             why = f"it has no {layout.MANIFEST}" if folder.exists() else "it does not exist"
             raise InputError(f"{folder.location} is not a run: {why}")
         manifest = json.loads(folder.read(layout.MANIFEST).to_pybytes())
+        if not isinstance(manifest["format_version"], int | float):
+            raise ValueError(f"its format_version is {manifest['format_version']!r}, which is no number")
         if manifest["format_version"] > FORMAT_VERSION:
             raise InputError(
                 f"{where} has format version {manifest['format_version']}, "
                 f"and this xrt reads up to {FORMAT_VERSION}; upgrade xrt"
             )
+        _confirm_shape(manifest)
         return Run(folder, manifest)
     except KeyError as error:
         raise InputError(f"{where} is not xrt's: it has no {error}") from None
-    except (OSError, pa.ArrowException, ValueError, TypeError) as error:
+    except (OSError, pa.ArrowException, ValueError, TypeError, AttributeError) as error:
         raise InputError(f"cannot read {where}: {error}") from None
 
 
-def _keys(cases: pa.Table) -> list[tuple[str, str]]:
-    return list(zip(cases["stage"].to_pylist(), cases["case_id"].to_pylist(), strict=True))
+def _confirm_shape(manifest: dict[str, Any]) -> None:
+    if manifest["status"] not in ("passed", "failed", "incomplete"):
+        raise ValueError(f"its status is {manifest['status']!r}")
+    given = {name: value for name, value in manifest.items() if value is not None or name in _REQUIRED}
+    for name, kind in _SHAPE.items():
+        if name in given and not isinstance(given[name], kind):
+            raise ValueError(f"its '{name}' is not {'a mapping' if kind is dict else 'text'}")
+    match given.get("contents"):
+        case None | {"cases": int(), "parts": list()}:
+            pass
+        case _:
+            raise ValueError("its 'contents' do not count its cases and list its parts")
+    if "platform" in given and not {"kind", "hosts", "slices"} <= given.get("pod", {}).keys():
+        raise ValueError("it has a platform, and does not describe its pod")

@@ -1,21 +1,30 @@
 """Writes a run, committing each case as it ends."""
 
 import contextlib
+import errno
 import itertools
 import json
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+import time
+import uuid
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass
 from datetime import UTC, datetime
-from typing import Any
+from typing import Any, Self
 
 import pyarrow as pa
 
 from xrt.errors import InputError, StoreError
 from xrt.results import layout
+from xrt.results.claims import CLAIMS, Claim
 from xrt.results.folder import Folder
-from xrt.results.tables import FORMAT_VERSION, make_table
+from xrt.results.layout import CaseKey
+from xrt.results.run import Run, read_run
+from xrt.results.tables import FORMAT_VERSION, Finding, make_table
 
-CaseKey = tuple[str, str]  # The stage's name and the case's id.
+# Each driver numbers its parts apart, so that one which has yet to see its successor overwrites nothing.
+_PARTS_A_DRIVER = 10**7
+_CLAIM_CHECK_SECONDS = 10
 
 
 @dataclass(frozen=True)
@@ -23,41 +32,68 @@ class StoredCase:
     status: str
     part: str
     tables: frozenset[str]
+    attempt: int
 
 
 class RunStore:
-    def __init__(self, location: str, **manifest: Any) -> None:
-        """Starts a new run, whose status is `incomplete` until `finish` says otherwise."""
+    """Make one with `create` or `reopen`, and `close` it or use it in a `with`."""
+
+    def __init__(self, folder: Folder) -> None:
+        self.location = folder.location
         self.attempt = 1
         self.cases: dict[CaseKey, StoredCase] = {}
-        self._folder = Folder(location)
-        self.location = self._folder.location
-        self._numbers = itertools.count()
-        self._planned: set[CaseKey] = set()
-        self._manifest = {"format_version": FORMAT_VERSION, "status": "incomplete", "started": _now()}
-        try:
-            self._create(manifest)
-        except (OSError, pa.ArrowException) as error:
-            raise InputError(f"out: cannot write to {self.location}: {error}") from None
+        self.to_redo: dict[CaseKey, StoredCase] = {}  # Those that an earlier driver recorded as errors.
+        self.planned: dict[CaseKey, Mapping[str, Any]] = {}
+        self.manifest: dict[str, Any] = {}
+        self.is_resumed = False
+        self._run_parts: defaultdict[str, set[str]] = defaultdict(set)  # By table.
+        # A bucket has no folder to take back, and its listings need not show the user's subfolders.
+        self._folder, self._made_folder = folder, folder.on_disk is not None and not folder.exists()
+        folder.make("")
+        self._claim = Claim(folder)
+        self._checked = time.monotonic()
 
-    def _create(self, manifest: Mapping[str, Any]) -> None:
-        self._made_folder = not self._folder.exists()
-        present = set(self._folder.list())
-        if layout.MANIFEST in present:
-            raise InputError(f"out: {self.location} already holds a run; choose another folder")
-        if taken := sorted(present & layout.FOLDER_SCHEMAS.keys()):
-            raise InputError(f"out: {self.location} already holds '{taken[0]}', a name that a run needs")
-        self._folder.make("")
-        self._write_manifest(manifest)
-        # An empty first part gives other readers the columns of a table that has no rows.
-        part = self._next_part(layout.RUN_PREFIX)
-        for table, schema in layout.FOLDER_SCHEMAS.items():
-            self._folder.make(table)
-            layout.write_part(self._folder, table, part, schema.empty_table())
+    @classmethod
+    def create(cls, location: str, **manifest: Any) -> Self:
+        """Starts a new run, whose status is `incomplete` until `finish` says otherwise."""
+        folder = Folder(location)
+        with _opening(folder):
+            _refuse_taken(folder)
+            store = cls(folder)
+            with store._closed_on_error():
+                _refuse_taken(folder)  # Again, now that no other driver can get in.
+                store._stake()
+                folder.remove_drafts()
+                begun = {"format_version": FORMAT_VERSION, "status": "incomplete", "started": _now()}
+                begun["id"] = uuid.uuid4().hex
+                store._write_manifest(begun | manifest)
+                store._lay_out()
+        return store
 
-    @property
-    def planned_count(self) -> int:
-        return len(self._planned)
+    @classmethod
+    def reopen(cls, location: str) -> Self:
+        """Takes a stored run over, as it was left at any instant."""
+        folder = Folder(location)
+        with _opening(folder):
+            store = cls(folder)
+            with store._closed_on_error():
+                store._stake()
+                store._take_stock()
+        return store
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self.close()
+        if isinstance(error, StoreError):
+            error.out, error.platform = self.location, self.manifest.get("platform")
+
+    def close(self) -> None:
+        self._claim.release()
+
+    def load(self) -> Run:
+        return read_run(self._folder)
 
     def describe(self, **facts: Any) -> None:
         """Adds to run.json."""
@@ -65,55 +101,131 @@ class RunStore:
             self._write_manifest(facts)
 
     def finish(self, status: str) -> None:
-        self.describe(status=status, finished=_now())
+        with self._writing():
+            if self.is_resumed:
+                self._sweep()  # The driver before may have begun a commit before it saw this one.
+            # A resume adds to these and takes nothing away, so a reader can tell what was lost since.
+            held = [f"{table}/{at}" for table, parts in self._run_parts.items() for at in sorted(parts)]
+            contents = {"cases": len(self.cases) + len(self.to_redo), "parts": held}
+            self._write_manifest({"status": status, "finished": _now(), "contents": contents})
+
+    def next_attempt(self) -> None:
+        self.attempt += 1
+
+    def check_claim(self) -> None:
+        """For calling often during a long case. Every write checks by itself."""
+        if time.monotonic() - self._checked > _CLAIM_CHECK_SECONDS:
+            with self._writing():
+                pass
 
     def plan(self, rows: Iterable[Mapping[str, Any]]) -> None:
         """Records cases that are to run, so that they read as pending until they are committed."""
-        new = {key: row for row in rows if (key := (row["stage"], row["case_id"])) not in self._planned}
+        new = {key: row for row in rows if (key := (row["stage"], row["case_id"])) not in self.planned}
         self._write_run_part(layout.PLANNED, make_table("cases", new.values(), status="pending"))
-        self._planned.update(new)
+        self.planned.update(new)
 
     def append(self, table: str, rows: Iterable[Mapping[str, Any]]) -> None:
-        """Adds rows that belong to no case."""
+        """Adds rows that no later commit replaces."""
         self._write_run_part(table, make_table(table, rows, attempt=self.attempt))
 
+    def record(self, findings: Sequence[Finding], key: CaseKey | None = None) -> None:
+        """Each with an event. Apart from a case's own rows, so that they stay when it is run again."""
+        where = {"stage": key[0], "case_id": key[1]} if key else {}
+        self.append("findings", (asdict(finding) | where for finding in findings))
+        now = time.time()
+        self.append("events", ({"time": now, "host": at.host, "name": at.kind} | where for at in findings))
+
+    def appended(self, table: str) -> pa.Table:
+        parts = layout.list_parts(self._folder, table)
+        return layout.read_parts(
+            self._folder, table, (at for at in parts if at.startswith(layout.RUN_PREFIX))
+        )
+
     def commit(self, case: Mapping[str, Any], tables: Mapping[str, pa.Table]) -> None:
-        part = self._next_part(layout.CASE_PREFIX)
+        """Replaces what the run held of that case."""
+        key, part = (case["stage"], case["case_id"]), self._next_part(layout.CASE_PREFIX)
         filled = {name: rows for name, rows in tables.items() if rows.num_rows}
-        filled["cases"] = make_table("cases", [case], attempt=self.attempt)
         with self._writing():
-            for name, rows in filled.items():
-                layout.write_part(self._folder, name, part, rows)
-        self.cases[case["stage"], case["case_id"]] = StoredCase(case["status"], part, frozenset(filled))
+            layout.write_parts(self._folder, part, filled)
+        with self._writing():
+            row = layout.committing(make_table("cases", [case], attempt=self.attempt), filled)
+            layout.write_parts(self._folder, part, {"cases": row})
+            replaced = self.cases.get(key) or self.to_redo.pop(key, None)
+            self.cases[key] = StoredCase(case["status"], part, frozenset([*filled, "cases"]), self.attempt)
+            if replaced:
+                for name in _commit_first(replaced.tables):
+                    self._folder.remove(f"{name}/{replaced.part}")
 
     def save_traces(self, key: CaseKey, traces: Mapping[int, bytes]) -> None:
-        folder = layout.trace_folder(*key)
-        with self._writing():
-            for host, trace in traces.items():
-                self._folder.make(folder)
-                self._folder.write(f"{folder}/host-{host}.xplane.pb", trace)
+        if traces:
+            with self._writing():
+                self._folder.make(folder := layout.trace_folder(*key))
+                self._folder.write_all({f"{folder}/host-{at}.xplane.pb": traces[at] for at in traces})
 
     def read(self, table: str, keys: Iterable[CaseKey]) -> pa.Table:
         stored = (self.cases[key] for key in keys)
         return layout.read_parts(self._folder, table, (case.part for case in stored if table in case.tables))
 
     def discard(self) -> None:
-        """Removes a run that holds no case, so that the corrected command can use the same `out`."""
-        assert not self.cases
+        """Removes a new run that holds no case, so that the corrected command can use the same `out`."""
+        assert not self.cases and not self.is_resumed
         with self._writing():
             for name in (*layout.FOLDER_SCHEMAS, layout.MANIFEST):
                 self._folder.remove(name)
+            self._claim.withdraw()
             if self._made_folder and not self._folder.list():
                 self._folder.remove()
 
+    def _stake(self) -> None:
+        self._claim.stake()
+        self._folder.put_to_use(self._claim.check)
+        self._numbers = itertools.count(self._claim.number * _PARTS_A_DRIVER)
+
+    def _lay_out(self) -> None:
+        """An empty first part gives other readers the columns of a table that has no rows."""
+        bare = [table for table in layout.FOLDER_SCHEMAS if not layout.list_parts(self._folder, table)]
+        for table in bare:
+            self._folder.make(table)
+        empty = {table: layout.FOLDER_SCHEMAS[table].empty_table() for table in bare}
+        layout.write_parts(self._folder, self._next_part(layout.RUN_PREFIX), empty)
+
+    def _take_stock(self) -> None:
+        folder, self.is_resumed = self._folder, True
+        self.manifest = json.loads(folder.read(layout.MANIFEST).to_pybytes())
+        parts = {table: set(layout.list_parts(folder, table)) for table in layout.FOLDER_SCHEMAS}
+        self.attempt = 1 + max(map(layout.attempt_of, set().union(*parts.values())), default=0)
+        for table in parts:
+            self._run_parts[table] = {part for part in parts[table] if part.startswith(layout.RUN_PREFIX)}
+        for part, rows in layout.committed(folder, parts["cases"]).items():
+            (case,) = rows.to_pylist()
+            tables = frozenset(table for table in parts if part in parts[table])
+            held = self.to_redo if case["status"] == "error" else self.cases
+            held[case["stage"], case["case_id"]] = StoredCase(case["status"], part, tables, case["attempt"])
+        self.planned = {
+            (row["stage"], row["case_id"]): row for row in self.appended(layout.PLANNED).to_pylist()
+        }
+        self._sweep()
+        self._lay_out()
+
+    def _sweep(self) -> None:
+        """Removes what an unfinished commit left, which readers other than xrt would take for rows."""
+        kept = {case.part for case in (*self.cases.values(), *self.to_redo.values())}
+        for table in _commit_first(layout.FOLDER_SCHEMAS):
+            for part in layout.list_parts(self._folder, table):
+                if part.startswith(layout.CASE_PREFIX) and part not in kept:
+                    self._folder.remove(f"{table}/{part}")
+        self._folder.remove_drafts()
+
     def _write_run_part(self, table: str, rows: pa.Table) -> None:
         if rows.num_rows:
+            part = self._next_part(layout.RUN_PREFIX)
             with self._writing():
-                layout.write_part(self._folder, table, self._next_part(layout.RUN_PREFIX), rows)
+                layout.write_parts(self._folder, part, {table: rows})
+            self._run_parts[table].add(part)
 
     def _write_manifest(self, facts: Mapping[str, Any]) -> None:
-        self._manifest.update(facts)
-        self._folder.write(layout.MANIFEST, json.dumps(self._manifest, indent=2).encode() + b"\n")
+        self.manifest.update(facts)
+        self._folder.write(layout.MANIFEST, json.dumps(self.manifest, indent=2).encode() + b"\n")
 
     def _next_part(self, prefix: str) -> str:
         return layout.part_name(prefix, self.attempt, next(self._numbers))
@@ -121,9 +233,48 @@ class RunStore:
     @contextlib.contextmanager
     def _writing(self) -> Iterator[None]:
         try:
+            self._claim.check()
+            self._checked = time.monotonic()
             yield
         except (OSError, pa.ArrowException) as error:
             raise StoreError(f"cannot write to {self.location}: {error}") from error
+
+    @contextlib.contextmanager
+    def _closed_on_error(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException:
+            self.close()
+            raise
+
+
+def _commit_first(tables: Iterable[str]) -> list[str]:
+    """The order to remove a case's parts in, so that it never reads as committed with some of them gone."""
+    return sorted(tables, key=lambda name: name != "cases")
+
+
+def _refuse_taken(folder: Folder) -> None:
+    present = set(folder.list())
+    if layout.MANIFEST in present:
+        raise InputError(
+            f"out: {folder.location} already holds a run; choose another folder, or carry on with resume=true"
+        )
+    taken = present & {*layout.FOLDER_SCHEMAS, layout.REPORT}
+    if CLAIMS in present and not Claim.holds_only_claims(folder):
+        taken.add(CLAIMS)
+    if taken:
+        raise InputError(f"out: {folder.location} already holds '{min(taken)}', a name that a run needs")
+
+
+@contextlib.contextmanager
+def _opening(folder: Folder) -> Iterator[None]:
+    """A full disk is no mistake of the user's."""
+    try:
+        yield
+    except (OSError, pa.ArrowException) as error:
+        if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT):
+            raise StoreError(f"cannot write to {folder.location}: {error}") from error
+        raise InputError(f"out: cannot write to {folder.location}: {error}") from None
 
 
 def _now() -> str:

@@ -29,6 +29,8 @@ SCHEMAS = {
         versions=_TEXT,
         flags=_TEXT,
         numa=_TEXT,
+        clock_offset_seconds=_REAL,
+        clock_error_seconds=_REAL,
     ),
     "devices": _schema(host=_INT, device=_INT, jax_id=_LONG, kind=_TEXT, coords=pa.list_(_INT)),
     "cases": _schema(
@@ -85,6 +87,8 @@ SCHEMAS = {
     ),
     "events": _schema(time=_REAL, host=_INT, name=_TEXT, seconds=_REAL, case_id=_TEXT, stage=_TEXT),
 }
+# A part may lack these, since runs of this format version were stored before them.
+ADDED_LATER = frozenset({"digest", "clock_offset_seconds", "clock_error_seconds"})
 
 
 @dataclass(frozen=True)
@@ -96,6 +100,10 @@ class Finding:
     host: int | None = None
     device: int | None = None
     peer: int | None = None
+
+    @property
+    def headline(self) -> str:
+        return self.message.partition("\n")[0]
 
 
 def make_table(name: str, rows: Iterable[Mapping[str, Any]], **shared: Any) -> pa.Table:

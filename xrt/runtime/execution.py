@@ -12,6 +12,7 @@ import numpy as np
 
 from xrt.runtime import executable as checks
 from xrt.runtime import serialization, stablehlo, unstable
+from xrt.runtime.activity import COMPILING, LEDGER, counts_as
 from xrt.runtime.data import ArrayType, Data, Length
 from xrt.runtime.dynamic import DynamicExecutable, DynamicProgram
 from xrt.runtime.errors import ArgumentError, HandleError, ProgramError
@@ -135,6 +136,7 @@ class Execution(Transfers):
                 del self._cache[next(iter(self._cache))]
         return executable
 
+    @counts_as(COMPILING)
     def _compile_anew(self, program: Program) -> Executable:
         began, needs_lapack = perf_counter(), stablehlo.needs_lapack(program.stablehlo)
         _prepare("program", program.signature.devices, needs_lapack)
@@ -151,6 +153,8 @@ class Execution(Transfers):
         self, loaded: Any, signature: Signature, outputs: tuple[ArrayType, ...], needs_lapack: bool
     ) -> Executable:
         launch = make_launch(self._caller(loaded, outputs), signature, outputs, self.metrics)
+        if len(processes := sorted({device.process_index for device in signature.devices})) > 1:
+            launch = LEDGER.counted(launch, tuple(processes), self.metrics)
         return Executable(self, signature, outputs, needs_lapack, loaded, self._raw(loaded), launch)
 
     def _check_executable(self, executable: object) -> None:

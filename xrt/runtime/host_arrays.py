@@ -1,5 +1,6 @@
 """Checks a caller's arrays, and cuts them into what this host's devices hold."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -7,7 +8,7 @@ import numpy as np
 from jax.sharding import Sharding
 
 from xrt.runtime import shardings
-from xrt.runtime.data import ArrayType, Data, array_type, device_dtype, written
+from xrt.runtime.data import ArrayType, Data, array_type, device_dtype, interned, written
 from xrt.runtime.dynamic import Bounded
 from xrt.runtime.errors import ArgumentError, HandleError
 from xrt.runtime.shardings import Shape
@@ -24,16 +25,28 @@ def as_list(name: str, items: Sequence[Any]) -> Sequence[Any]:
 def local_parts(
     name: str, given: np.ndarray, target: Device | Sharding | Bounded
 ) -> tuple[dict[Device, np.ndarray], ArrayType]:
+    """`given` has been through `as_array`, so its shape and dtype need no second check."""
     whole = given
     if isinstance(target, Bounded):
         wanted = target.type_for(name, whole.shape, whole.dtype)
         if wanted.shape != whole.shape:
             whole = np.zeros(wanted.shape, wanted.dtype)
             whole[tuple(map(slice, given.shape))] = given
+        cuts = _layout(wanted.shape, wanted.dtype, wanted.sharding)[1]
     else:
-        wanted = array_type(name, whole.shape, whole.dtype, shardings.as_sharding("target", target))
-    held = shardings.local_placement(wanted.shape, wanted.sharding)
-    return {device: whole[shardings.slices(index)] for device, index in held.items()}, wanted
+        sharding = shardings.as_sharding("target", target)
+        shardings.check_divides(name, whole.shape, sharding)
+        wanted, cuts = _layout(whole.shape, whole.dtype, sharding)
+    return {device: whole[cut] for device, cut in cuts}, wanted
+
+
+@functools.lru_cache(maxsize=1024)  # Every timed transfer asks.
+def _layout(
+    shape: Shape, dtype: np.dtype[Any], sharding: Sharding
+) -> tuple[ArrayType, Sequence[tuple[Device, Any]]]:
+    held = shardings.local_placement(shape, sharding)
+    cuts = [(device, shardings.slices(index)) for device, index in held.items()]
+    return interned(ArrayType(shape, dtype, sharding)), cuts
 
 
 def unpadded(array: np.ndarray, data: Data) -> np.ndarray:

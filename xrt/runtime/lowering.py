@@ -9,6 +9,7 @@ import jax
 from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
 from xrt.runtime import shardings, unstable
+from xrt.runtime.activity import COMPILING, counts_as
 from xrt.runtime.data import ArrayType, array_type, device_dtype
 from xrt.runtime.errors import ArgumentError
 from xrt.runtime.unstable import Device
@@ -76,6 +77,7 @@ def home(placed: Iterable[tuple[str, Any]], fallback: Sharding | None = None) ->
     return shardings.replicated_like(first)
 
 
+@counts_as(COMPILING)
 def lower(
     function: Callable[..., Any],
     specs: Sequence[Any],

@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from xrt.runtime import unstable
+from xrt.runtime.activity import LEDGER, MEETING, counts_as
 
 Judge = Callable[[list[Any]], Any]
 # Takes this host's word, and a judge of all hosts' words. Every host gets the one ruling. Both are JSON data.
@@ -27,9 +28,12 @@ class Meeting:
         self._name = f"xrt-{hashlib.sha256(repr(members).encode()).hexdigest()[:16]}"
         self._turns = itertools.count()
 
+    @counts_as(MEETING)
     def barrier(self) -> None:
+        LEDGER.meetings += 1
         unstable.barrier(self._name, self._members, self._timeout)
 
+    @counts_as(MEETING)
     def confer(self, word: Any, judge: Judge) -> Any:
         """One host judges, so the traffic grows with the hosts and not with their pairs."""
         board, turn = unstable.Board(), next(self._turns)

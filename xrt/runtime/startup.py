@@ -1,13 +1,17 @@
 """Owns this process's JAX backend: joining the other hosts, handing out clients, and leaving."""
 
 import math
+import socket
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass
+from urllib.parse import urlsplit
 
 import jax
 
 from xrt.config.schema import chosen_client
 from xrt.runtime import unstable
+from xrt.runtime.activity import MEETING, counts_as
 from xrt.runtime.client import ComputationClient
 from xrt.runtime.ifrt import IfrtClient
 from xrt.runtime.pjrt import PjrtClient
@@ -15,6 +19,7 @@ from xrt.runtime.pjrt import PjrtClient
 # Making a client starts no backend. Both use the one that `join` starts, or else JAX's default.
 _CLIENTS = {client.name: client for client in (PjrtClient(), IfrtClient())}
 _LEAVE_SECONDS = 20
+_HEAD_START_SECONDS, _KNOCK_SECONDS = 2, 0.02
 
 
 @dataclass(frozen=True)
@@ -47,12 +52,15 @@ class Backend:
     device_count: int
 
 
+@counts_as(MEETING)
 def join(member: Membership) -> Backend:
     # With the platform named, a TPU that fails to start is an error and not a silent CPU.
     jax.config.update("jax_platforms", "cpu" if member.platform == "cpu" else f"{member.platform},cpu")
     jax.config.update("jax_num_cpu_devices", member.cpu_devices)
     # The preemption service would swallow SIGTERM.
     jax.config.update("jax_enable_preemption_service", False)
+    if member.process_id:
+        _await_listener(member.coordinator, _HEAD_START_SECONDS)
     jax.distributed.initialize(
         member.coordinator,
         member.processes,
@@ -70,6 +78,19 @@ def join(member: Membership) -> Backend:
     return Backend(jax.default_backend(), jax.process_index(), devices, jax.device_count())
 
 
+def _await_listener(endpoint: str, seconds: float) -> None:
+    """gRPC would find the coordinator a moment too early, and then rest for a second or more."""
+    place, give_up = urlsplit(f"//{endpoint}"), time.monotonic() + seconds
+    while time.monotonic() < give_up:
+        try:
+            socket.create_connection((place.hostname, place.port or 0), seconds).close()
+        except OSError:  # If it lasts, JAX meets it too, and reports it.
+            time.sleep(_KNOCK_SECONDS)
+        else:
+            return
+
+
+@counts_as(MEETING)
 def leave() -> None:
     """Waits for the others, since a process that outlives the coordinator aborts."""
     jax.distributed.shutdown()
@@ -78,6 +99,10 @@ def leave() -> None:
 def devices_by_id(jax_ids: Sequence[int]) -> list[unstable.Device]:
     by_id = {device.id: device for device in jax.devices()}
     return [by_id[jax_id] for jax_id in jax_ids]
+
+
+def clients() -> list[ComputationClient]:
+    return list(_CLIENTS.values())
 
 
 def get_client(name: str | None = None) -> ComputationClient:

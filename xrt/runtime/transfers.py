@@ -10,6 +10,7 @@ import numpy as np
 from jax.sharding import Sharding
 
 from xrt.runtime import memory, shardings, unstable
+from xrt.runtime.activity import ON_DEVICES, counts_as
 from xrt.runtime.data import ArrayType, Data, array_type, check_live, device_dtype, interned
 from xrt.runtime.dynamic import Bounded
 from xrt.runtime.errors import ArgumentError
@@ -20,6 +21,7 @@ from xrt.runtime.unstable import Device
 from xrt.wording import unknown
 
 Semantics = Literal["copy", "alias", "donate"]
+_SEMANTICS = get_args(Semantics)
 
 
 class Transfers(ABC):
@@ -144,6 +146,7 @@ class Transfers(ABC):
         if data.state != "donated":
             data.end("deleted")
 
+    @counts_as(ON_DEVICES)
     def wait(self, data: Data | Iterable[Data] | None = None) -> None:
         """Blocks until this host's shards hold their values. With no argument, those of every array."""
         metrics = self.metrics
@@ -246,6 +249,7 @@ class Transfers(ABC):
             buffer.copy_to_host_async()
         return fresh
 
+    @counts_as(ON_DEVICES)
     def _download(self, data: Data, started: Mapping[Index, jax.Array]) -> np.ndarray:
         if len(started) == 1:
             (buffer,) = started.values()
@@ -272,8 +276,8 @@ def assembled(buffers: Sequence[jax.Array], wanted: ArrayType) -> jax.Array:
 
 
 def check_semantics(semantics: object) -> None:
-    if semantics not in get_args(Semantics):
-        raise ArgumentError(unknown("semantics", semantics, get_args(Semantics)))
+    if semantics not in _SEMANTICS:
+        raise ArgumentError(unknown("semantics", semantics, _SEMANTICS))
 
 
 def _is_on_cpu(array: ArrayType) -> bool:

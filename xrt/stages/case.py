@@ -41,6 +41,7 @@ class Case:
     scaling: str | None = None
     base_params: dict[str, Any] | None = None  # Before they were scaled to the host count.
     sources: str | None = None  # A digest of the user's code and files.
+    trace: bool = False  # Even where the run has no traces.
 
     @cached_property
     def id(self) -> str:

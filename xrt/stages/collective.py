@@ -16,9 +16,12 @@ from xrt.stages.loop import Bench, Operation
 from xrt.stages.patterns import EXACT_UP_TO, LANES, Role, Verifier, staging, widening
 from xrt.stages.repeating import auto_repeats, parse_repeats, repeated
 
+_DEFAULT_BYTES = 16 * 2**20
+_optional_size = values.optional(values.size)
 _TILE = 8 * LANES
 # In multiples of S, as the compiler plans them for 7x, which needs the most.
 _SCRATCH = {"all_reduce": 1.5, "broadcast": 2.5}
+_OTHER_NAMES = {"psum": "all_reduce", "psum_scatter": "reduce_scatter", "collective_permute": "ppermute"}
 _ONE_OF = {
     "across_hosts": "one host",
     "across_slices": "one slice",
@@ -28,9 +31,12 @@ _ONE_OF = {
 
 @dataclass(frozen=True)
 class Collective(Sampling):
-    op: str = param("all_reduce", values.choice("op", OPS), ", ".join(OPS))
+    op: str = param("all_reduce", values.choice("op", OPS, _OTHER_NAMES), ", ".join(OPS))
     reduce: str | None = param("sum", values.choice("reduction", REDUCERS), "of all_reduce: sum, max, min")
-    size: int = param("16MiB", values.size, "bytes in the larger of a device's input and output")
+    size: int | None = param(
+        None, _optional_size, "bytes in the larger of a device's input and output; 16MiB if neither is given"
+    )
+    part_size: int | None = param(None, _optional_size, "instead: bytes for each rank, where it has parts")
     dtype: str = param("float32", values.dtype(EXACT_UP_TO), ", ".join(EXACT_UP_TO))
     scope: str | None = param("pod", values.choice("scope", meshes.SCOPES), ", ".join(meshes.SCOPES))
     mesh: str | None = param(
@@ -42,6 +48,10 @@ class Collective(Sampling):
 
 def settle(params: Collective) -> Collective:
     params = params if params.op == "all_reduce" else replace(params, reduce=None)
+    if params.part_size is None:
+        params = replace(params, size=params.size or _DEFAULT_BYTES)
+    elif params.size is not None:
+        raise ValueError("size is the whole and part_size one rank's. Give one, and set the other to null")
     if params.mesh is None:
         if params.axes not in (None, "x"):
             raise ValueError(f"axes is {params.axes}, which needs a `mesh` such as 2x-1")
@@ -68,7 +78,7 @@ def why_skip(params: Collective, size: GroupSize) -> str | None:
 
 def _true_bytes(params: Collective, members: int) -> int:
     itemsize, parts = jnp.dtype(params.dtype).itemsize, members if OPS[params.op].has_parts else 1
-    elements = max(1, params.size // itemsize // parts)
+    elements = max(1, (params.part_size or (params.size or 0) // parts) // itemsize)
     if parts > 1 and elements >= _TILE:
         # With a part that ends within a row, the TPU compiler turns an all-gather into an all-reduce.
         elements -= elements % LANES
@@ -139,5 +149,5 @@ KIND = StageKind(
     programs,
     settle=settle,
     why_skip=why_skip,
-    load=Load(("size",)),
+    load=Load(("size", "part_size")),
 )

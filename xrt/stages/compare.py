@@ -1,11 +1,12 @@
 """Compares what a device holds with what it should."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from xrt.runtime.data import written
+from xrt.stages import libc
 
 _CHUNK = 1 << 20  # Elements at a time, so that checking a large payload takes little memory.
 
@@ -22,8 +23,6 @@ class Verdict:
 class Expected:
     values: np.ndarray
     origin: Sequence[int] | None = None  # The global index of the first element.
-    # Maps a chunk of `values` to what is really expected, which saves holding a second payload.
-    restore: Callable[[np.ndarray], np.ndarray] = np.asarray
     allows_nan: bool = False  # Where `values` has one too.
 
 
@@ -42,11 +41,13 @@ def compare(found: np.ndarray, reference: Expected, tolerance: float = 0, rtol: 
         )
         return Verdict(False, np.inf, detail)
     flat_found, flat_expected = found.reshape(-1), expected.reshape(-1)
+    if found.dtype.kind in "iu" and libc.same_bytes(flat_found, flat_expected):
+        return Verdict(True, 0.0)
     wide = np.complex128 if found.dtype.kind == "c" else np.float64
     wrong, first, max_error = 0, 0, 0.0
     for start in range(0, found.size, _CHUNK):
         ours = flat_found[start : start + _CHUNK]
-        theirs = reference.restore(flat_expected[start : start + _CHUNK])
+        theirs = flat_expected[start : start + _CHUNK]
         if (same := ours == theirs).all():
             continue
         if reference.allows_nan:
@@ -63,10 +64,9 @@ def compare(found: np.ndarray, reference: Expected, tolerance: float = 0, rtol: 
     if not wrong:
         return Verdict(True, max_error)
     index = global_index(first, found.shape, reference.origin)
-    (wanted,) = reference.restore(flat_expected[first : first + 1])
     beyond = f" by more than {tolerance:.3g}" if tolerance or rtol else ""
     beyond += f" plus {rtol:.3g} of their value" if rtol else ""
-    place = f"at {index} expected {wanted!s}, found {flat_found[first]!s}"
+    place = f"at {index} expected {flat_expected[first]!s}, found {flat_found[first]!s}"
     return Verdict(False, max_error, f"{wrong} of {found.size} elements differ{beyond}; {place}")
 
 

@@ -1,6 +1,7 @@
 """Transfers from host memory to devices and back."""
 
 import contextlib
+import gc
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
@@ -13,7 +14,7 @@ from xrt.runtime import shardings
 from xrt.runtime.unstable import Device
 from xrt.stages.group import AXIS, GroupSize
 from xrt.stages.kind import Footprint, Load, Sampling, StageKind, param
-from xrt.stages.lanes import WORD, Lane, Lanes, payload
+from xrt.stages.lanes import WORD, Lane, Lanes
 from xrt.stages.loop import Bench
 from xrt.stages.strategies import STRATEGIES
 from xrt.wording import plural
@@ -90,6 +91,7 @@ def run(params: HostDevice, bench: Bench) -> None:
     for targets in turns[params.mode]:
         with contextlib.ExitStack() as pools:
             chunk = _measure(params, bench, _lanes(params, bench, targets, pools), chunk)
+        gc.collect(0)  # Only then does JAX 0.12 let go of the last source that it copied.
 
 
 def _lanes(
@@ -101,8 +103,8 @@ def _lanes(
             target = NamedSharding(Mesh(np.array(devices), (AXIS,)), PartitionSpec(AXIS))
         senders, receivers = (pools.enter_context(ThreadPoolExecutor(params.threads or 1)) for _ in range(2))
         words = _array_bytes(params, len(devices)) // WORD.itemsize
-        source = payload(words, bench.seed, bench.group.ordinals[devices[0]])
-        return Lane(devices, STRATEGIES[params.strategy](bench.client, target, senders, receivers), source)
+        strategy = STRATEGIES[params.strategy](bench.client, target, senders, receivers)
+        return Lane(devices, strategy, words, bench.seed, bench.group.ordinals[devices[0]])
 
     return Lanes(bench, bench.at_once(make, targets))
 
@@ -113,8 +115,8 @@ def _measure(params: HostDevice, bench: Bench, lanes: Lanes, chunk: int | None) 
     chunk = chunk or (lanes.best_chunk(directions) if params.strategy == "chunked" else lanes.size)
     pieces = lanes.cut(chunk)
     if params.strategy in ("pipelined", "chunked"):
-        bench.ran(f"{plural(len(pieces), 'chunk')} of {values.format_size(pieces[0].nbytes)}")
-        bench.note(chunk_bytes=pieces[0].nbytes)
+        bench.ran(f"{plural(len(pieces), 'chunk')} of {values.format_size(pieces[0])}")
+        bench.note(chunk_bytes=pieces[0])
     rounds = bench.rounds(params.runs, params.warmup)
     if params.direction == "both":
         _both_at_once(lanes, rounds)
@@ -126,7 +128,7 @@ def _measure(params: HostDevice, bench: Bench, lanes: Lanes, chunk: int | None) 
 def _in_turn(lanes: Lanes, rounds: Iterable[None], timed: Sequence[str]) -> None:
     for _ in rounds:
         lanes.move("h2d", timed="h2d" in timed)
-        lanes.advance()
+        lanes.mark()
         lanes.move("d2h", timed="d2h" in timed)
         lanes.verify()
 
@@ -134,11 +136,11 @@ def _in_turn(lanes: Lanes, rounds: Iterable[None], timed: Sequence[str]) -> None
 def _both_at_once(lanes: Lanes, rounds: Iterable[None]) -> None:
     """Each round fetches what the last one sent, while it sends the next."""
     lanes.move("h2d", timed=False)
-    lanes.advance()
+    lanes.mark()
     for _ in rounds:
         lanes.move("h2d", "d2h", timed=True)
         lanes.verify()
-        lanes.advance()
+        lanes.mark()
     lanes.move("d2h", timed=False)
     lanes.verify()
 
@@ -149,6 +151,8 @@ def footprint(params: HostDevice, size: GroupSize) -> Footprint:
     is_both = params.direction == "both"
     # The source and what comes back, and with `pinned` their copies in that memory.
     copies = 2 + ((1 + is_both) if params.strategy == "pinned" else 0)
+    # malloc keeps freed chunks: up to 2.7 more payloads were seen, with threads or a profiler at work.
+    copies += 3 if params.strategy in ("pipelined", "chunked") else 0
     return Footprint(each * (1 + is_both), each * devices * copies, busy_devices=devices)
 
 

@@ -1,6 +1,7 @@
 """Host arrays on their way to devices and back, and the proof that they were really copied."""
 
 import functools
+import itertools
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -16,38 +17,49 @@ from xrt.stages.patterns import tiled
 from xrt.stages.strategies import Held, Simple
 
 WORD = np.dtype(np.uint32)
-# Odd, so that no word returns to an earlier value within 2**32 rounds.
-_STEP = np.uint32(0x9E3779B1)
+_PAGE = 4096 // WORD.itemsize
+# Each round sends the payload from one page further on, so every word differs and none had to be written.
+_SHIFTS = 64
+_MARK_STEP = 0x9E3779B1  # Each round has a mark of its own, since the same one twice would cancel.
 _CHUNK_CANDIDATES = [2**20 * 4**power for power in range(5)]
 _SEARCH_BYTES = 2**30
 _SEARCH_TRIES = 3
 
 
 def payload(words: int, seed: int, device: int) -> np.ndarray:
-    """Incompressible words that differ between devices."""
-    return np.random.SFC64([seed, device]).random_raw((words + 1) // 2).view(WORD)[:words]
+    """Incompressible words that differ between devices, with room for every shift."""
+    return np.random.SFC64([seed, device]).random_raw((words + _SHIFTS * _PAGE + 1) // 2).view(WORD)
 
 
 class Lane:
     """One array. It holds each copy only for as long as that is needed."""
 
-    def __init__(self, devices: Sequence[Device], strategy: Simple, source: np.ndarray) -> None:
-        self.devices, self.strategy, self.source = devices, strategy, source
+    def __init__(
+        self, devices: Sequence[Device], strategy: Simple, words: int, seed: int, ordinal: int
+    ) -> None:
+        self.devices, self.strategy, self.words = devices, strategy, words
+        self._source, self._shifts = payload(words, seed, ordinal), itertools.cycle(range(_SHIFTS))
+        self._mark = 0
+        self._spans: list[slice] = []
+        self._sent: list[np.ndarray] = []  # The pieces of what the devices hold.
         self.pieces: list[np.ndarray] = []
         self.staged: Sequence[Any] = []
         self.uploaded: list[Data] = []
         self.held: Held = []
         self.fetched: list[Any] = []
 
-    def cut(self, chunk_bytes: int, limit_bytes: int | None = None) -> None:
-        """Into views of the source, each of which divides among the devices."""
+    def cut(self, chunk_bytes: int, limit_bytes: int | None = None) -> list[int]:
+        """Into pieces that each divide among the devices. Returns their bytes."""
         shards = len(self.devices)
         words = max(1, chunk_bytes // WORD.itemsize // shards) * shards
-        end = min(self.source.size, limit_bytes // WORD.itemsize) if limit_bytes else self.source.size
-        flat = [self.source[start : start + words] for start in range(0, end, words)]
-        self.pieces = [piece.reshape(tiled(piece.size, shards)) for piece in flat]
+        end = min(self.words, limit_bytes // WORD.itemsize) if limit_bytes else self.words
+        self._spans = [slice(start, min(start + words, self.words)) for start in range(0, end, words)]
+        return [(span.stop - span.start) * WORD.itemsize for span in self._spans]
 
     def stage(self) -> None:
+        shifted = self._source[next(self._shifts) * _PAGE :]
+        flat = (shifted[span] for span in self._spans)
+        self.pieces = [piece.reshape(tiled(piece.size, len(self.devices))) for piece in flat]
         self.staged = self.strategy.stage(self.pieces)
 
     def upload(self) -> None:
@@ -56,7 +68,8 @@ class Lane:
     def hold(self) -> None:
         """What was uploaded is what the next download fetches."""
         self.held = [self._shards(data) for data in self.uploaded]
-        self.uploaded, self.staged = [], []
+        self._sent, self.uploaded, self.staged = self.pieces, [], []
+        self._mark = (self._mark + _MARK_STEP) % 2**32
 
     def download(self) -> None:
         self.fetched = self.strategy.download(self.held)
@@ -65,21 +78,21 @@ class Lane:
         self.held = []
         self.fetched = self.strategy.read(self.fetched)
 
-    def advance(self, device: Device) -> None:
-        """Changes every word of the source while the device holds its copy.
-
-        An alias would change with it, and a stale buffer would hold an earlier round's words.
-        """
-        for piece in self.pieces:
-            self._share(piece, device)[...] += _STEP
+    def mark(self, device: Device) -> None:
+        """Changes a word in each page of the source. A copy stays as it was, and an alias does not."""
+        for piece in self._sent:
+            self._share(piece, device)[::_PAGE] ^= self._mark
 
     def verdict(self, device: Device) -> Verdict:
-        """Whether what came back from a device is what the source held before it last advanced."""
+        """Whether every word that came back from a device is what the source held before it was marked."""
         start, position = 0, self.devices.index(device)
-        for piece, fetched in zip(self.pieces, self.fetched[position :: len(self.devices)], strict=True):
-            sent = self._share(piece, device)
-            expected = Expected(sent, [start + position * sent.size], lambda now: now - _STEP)
-            verdict = compare(fetched.reshape(-1), expected)
+        for piece, fetched in zip(self._sent, self.fetched[position :: len(self.devices)], strict=True):
+            sent, found = self._share(piece, device), fetched.reshape(-1)
+            if np.array_equal(found[::_PAGE], sent[::_PAGE]):
+                return Verdict(False, detail="what came back changed with its source, so it was never copied")
+            sent[::_PAGE] ^= self._mark
+            verdict = compare(found, Expected(sent, [start + position * sent.size]))
+            sent[::_PAGE] ^= self._mark  # The next round's upload may have been made with the marks.
             if not verdict.passed:
                 return verdict
             start += piece.size
@@ -102,12 +115,11 @@ class Lanes:
     def __init__(self, bench: Bench, lanes: Sequence[Lane]) -> None:
         self._bench, self._lanes = bench, lanes
         self._shares = [(lane, device) for lane in lanes for device in lane.devices]
-        self.size: int = lanes[0].source.nbytes
+        self.size: int = lanes[0].words * WORD.itemsize
 
-    def cut(self, chunk_bytes: int, limit_bytes: int | None = None) -> list[np.ndarray]:
-        for lane in self._lanes:
-            lane.cut(chunk_bytes, limit_bytes)
-        return self._lanes[0].pieces
+    def cut(self, chunk_bytes: int, limit_bytes: int | None = None) -> list[int]:
+        sizes, *_ = [lane.cut(chunk_bytes, limit_bytes) for lane in self._lanes]
+        return sizes
 
     def move(self, *ops: str, timed: bool) -> None:
         if "h2d" in ops:
@@ -124,10 +136,10 @@ class Lanes:
         else:
             self._bench.at_once(lambda task: task.call(), tasks)
 
-    def advance(self) -> None:
+    def mark(self) -> None:
         for lane in self._lanes:
             lane.hold()
-        self._bench.at_once(lambda share: Lane.advance(*share), self._shares)
+        self._bench.at_once(lambda share: Lane.mark(*share), self._shares)
 
     def verify(self) -> None:
         self._each(Lane.read)

@@ -1,6 +1,7 @@
 """Transfers between pairs of hosts or of devices."""
 
 import functools
+import itertools
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -28,21 +29,31 @@ _DIRECTIONS = values.choice("direction", ["one_way", "both"])
 @dataclass(frozen=True)
 class Link(Sampling):
     size: int = param("16MiB", values.size, "bytes that each sender sends")
-    scope: str = param("host", values.choice("scope", ["host", "device"]), "what is paired: host, device")
+    scope: str = param(
+        "host",
+        values.choice("scope", ["host", "device", "within_host", "auto"]),
+        "what is paired: host, device, within_host; auto: devices on a TPU",
+    )
     pairs: str = param("auto", pairs.pairs_text, "auto: neighbours on a TPU; all; or such as 0-1+2-3")
     direction: str = param("one_way", _DIRECTIONS, "one_way: each in turn; both: at once")
     dtype: str = param("float32", values.dtype(EXACT_UP_TO), ", ".join(EXACT_UP_TO))
     repeats: int | None = param("auto", parse_repeats, "inside the program, in each sample")
 
 
+def _scope(params: Link, is_tpu: bool) -> str:
+    return ("device" if is_tpu else "host") if params.scope == "auto" else params.scope
+
+
 def why_skip(params: Link, size: GroupSize) -> str | None:
-    count = size.hosts if params.scope == "host" else size.devices
+    scope = _scope(params, size.is_tpu)
+    count = {"host": size.hosts, "device": size.devices, "within_host": size.devices_per_host}[scope]
+    noun, owner = ("device", "a host") if scope == "within_host" else (scope, "the case")
     if beyond := [end for pair in pairs.listed(params.pairs) for end in pair if end >= count]:
         raise ValueError(
-            f"pairs names {params.scope} {beyond[0]}, but the case has {plural(count, params.scope)}, "
+            f"pairs names {noun} {beyond[0]}, but {owner} has {plural(count, noun)}, "
             f"numbered 0 to {count - 1}."
         )
-    return None if count > 1 else f"nothing would move: there is one {params.scope}"
+    return None if count > 1 else f"nothing would move: there is one {noun}"
 
 
 def _elements(params: Link) -> int:
@@ -57,13 +68,23 @@ def _pattern(params: Link, group: Group) -> Pattern:
     return _SEND.pattern(group.mesh, Setting((AXIS,), group.size, _elements(params), params.dtype))
 
 
+def _schedule(params: Link, group: Group) -> list[list[pairs.Pair]]:
+    scope, hosts = _scope(params, group.wiring.is_tpu), defaultdict(list)
+    for device, number in group.ordinals.items():
+        hosts[group.site(device).host].append(number)
+    if scope == "host":
+        circles = [list(hosts.values())]
+    else:
+        together = hosts.values() if scope == "within_host" else [list(group.ordinals.values())]
+        circles = [[[number] for number in numbers] for numbers in together]
+    each = [pairs.schedule(params.pairs, params.direction == "both", ends, group.wiring) for ends in circles]
+    return [list(itertools.chain(*at_once)) for at_once in itertools.zip_longest(*each, fillvalue=())]
+
+
 def _rounds(params: Link, group: Group, pattern: Pattern) -> Iterator[tuple[list[pairs.Pair], int, Planned]]:
     """Each round is one ppermute of the whole mesh, with its pairs and its repeats."""
-    ends = defaultdict(list)
-    for device, number in group.ordinals.items():
-        ends[group.site(device).host if params.scope == "host" else number].append(number)
     ranks = {number: rank for rank, number in enumerate(group.ordinals.values())}
-    for chosen in pairs.schedule(params.pairs, params.direction == "both", list(ends.values()), group.wiring):
+    for chosen in _schedule(params, group):
         repeats = params.repeats or auto_repeats(_true_bytes(params), group.wiring.widest_fabric(chosen))
         moves = [(ranks[sender], ranks[receiver]) for sender, receiver in chosen]
         send = functools.partial(lax.ppermute, axis_name=AXIS, perm=moves)

@@ -2,12 +2,13 @@
 
 import contextlib
 import gc
+import itertools
 import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from operator import itemgetter
 from typing import Any, TypeVar
 
@@ -15,13 +16,14 @@ import jax
 import numpy as np
 
 from xrt.runtime import gloo, unstable
+from xrt.runtime.activity import HELPER_THREADS
 from xrt.runtime.client import ComputationClient
 from xrt.runtime.data import Data
 from xrt.runtime.errors import ProgramError
 from xrt.runtime.executable import Executable
 from xrt.runtime.program import Program
 from xrt.runtime.unstable import Device
-from xrt.stages import agreement, tracing
+from xrt.stages import agreement, libc, tracing
 from xrt.stages.arrays import LocalParts
 from xrt.stages.audit import Intent, audit
 from xrt.stages.compare import Expected, Verdict, compare
@@ -84,8 +86,8 @@ class Bench:
         self.client, self.group, self.seed = client, group, seed
         self.inputs, self.brief = inputs, brief
         self.devices = list(group.local_ranks)
-        self._most_tasks = 2 * len(self.devices)  # A device can be the end of two transfers at once.
-        self._threads = ThreadPoolExecutor(self._most_tasks, thread_name_prefix="xrt-device")
+        # A device can be the end of two transfers at once.
+        self._threads = [ThreadPoolExecutor(1, HELPER_THREADS) for _ in range(2 * len(self.devices))]
         self._tracer = tracing.Tracer() if trace else None
         self._epoch = time.time() - time.perf_counter()
         self._iteration = self._samples = 0
@@ -99,8 +101,9 @@ class Bench:
         before, stop = self.client.metrics.snapshot(), None
         self.client.witness = self.agree_on
         try:
-            with self._threads:
-                self._start_threads()
+            with contextlib.ExitStack() as running:
+                for thread in self._threads:
+                    running.enter_context(thread).submit(int).result()  # Started before anything is timed.
                 self.group.barrier()
                 stage(self)
         except agreement.CaseStopError as error:
@@ -109,20 +112,25 @@ class Bench:
             self.client.witness = None
             trace = self._tracer.stop() if self._tracer else None
         self._mend_sockets()
-        checks = [
-            {"check": check, "device": self.group.ordinals[device], **asdict(verdict)}
-            for (check, device), verdict in self._verdicts.items()
-        ]
-        checks.sort(key=itemgetter("device"))
+        libc.give_back_freed_memory()
         counted = self.client.metrics.since(before) | self._notes
         return Measurements(
             [row for _, _, row in self._timings] + (self._device_timings(trace) if trace else []),
-            checks,
+            self.checks(),
             [{"name": name, "value": counted[name]} for name in counted],
             list(self._ran),
             trace,
             stop,
         )
+
+    def checks(self, *, only_failed: bool = False) -> list[Row]:
+        """Another thread may ask while the case runs."""
+        rows = [
+            {"check": check, "device": self.group.ordinals[device], **vars(verdict)}
+            for (check, device), verdict in list(self._verdicts.items())
+            if not only_failed or verdict.passed is False
+        ]
+        return sorted(rows, key=itemgetter("device"))
 
     def agree_on(self, program: Program) -> None:
         """The client calls this for every program that spans hosts."""
@@ -170,8 +178,13 @@ class Bench:
             yield
 
     def at_once(self, work: Callable[[T], R], items: Iterable[T]) -> list[R]:
-        """Runs untimed work, such as verification, on the devices' threads."""
-        return list(self._threads.map(work, items))
+        """Runs untimed work, such as verification, on the devices' threads.
+
+        An item's position fixes its thread. malloc keeps what each thread frees for that thread, so a
+        payload that wandered over them would come to be held once for each.
+        """
+        started = [thread.submit(work, item) for item, thread in zip(items, itertools.cycle(self._threads))]
+        return [each.result() for each in started]
 
     def time_tasks(self, tasks: Sequence[Task]) -> list[Any]:
         """Times the tasks of every host at once, each on a thread of its own, and returns their results."""
@@ -193,8 +206,8 @@ class Bench:
     ) -> Data:
         """Times `launch` until each device's shard of its result is ready. A mapping times some devices."""
 
-        def ready_at(device: Device) -> float:
-            self.client.wait(shards[device])
+        def ready_at(data: Data) -> float:
+            self.client.wait(data)
             return time.perf_counter()
 
         with self._sample():
@@ -202,7 +215,11 @@ class Bench:
             output = launch()
             shards = self.client.get_shards(output)
             # Waiting on the devices in turn would give the later ones the time of the slowest before them.
-            ends = list(self._threads.map(ready_at, shards) if len(shards) > 1 else map(ready_at, shards))
+            first, *rest = shards.values()
+            waiting = [thread.submit(ready_at, at) for at, thread in zip(rest, self._threads, strict=False)]
+            first_end, last = ready_at(first), ready_at(output)
+            # A thread can take longer to wake than a small program does to run.
+            ends = [first_end, *(min(other.result(), last) for other in waiting)]
         for device, ended in zip(shards, ends, strict=True):
             if own := operation.get(device) if isinstance(operation, Mapping) else operation:
                 self._record(own, device, began, ended, output.sharding.num_devices)
@@ -239,11 +256,6 @@ class Bench:
             moved = self.client.metrics.since(before)
             for name in _TIMED_COUNTERS:
                 self._notes[f"timed_{name}"] += moved[name]
-
-    def _start_threads(self) -> None:
-        """A pool starts threads as it thinks it needs them, and one too few would hang a start line."""
-        all_started = threading.Barrier(self._most_tasks)
-        self.at_once(lambda _: all_started.wait(), range(self._most_tasks))
 
     def _mend_sockets(self) -> None:
         if self._shrinks_sockets:

@@ -1,6 +1,6 @@
 """A matrix product on each device, to find a slow chip."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import jax
 import jax.numpy as jnp
@@ -15,27 +15,38 @@ from xrt.stages.models.weights import precision_for
 from xrt.stages.patterns import EXACT_UP_TO, Keys, Pattern, mix, whole_numbers
 from xrt.stages.repeating import parse_repeats
 
-_DTYPES = ("bfloat16", "float16", "float32")
+_OUT_DTYPES = ("bfloat16", "float16", "float32")
+_DTYPES = (*_OUT_DTYPES, "float8_e4m3fn")
 _RANK = 3
 _BOUND = 4
 # Every sum of this many products is exact in float32.
 _LONGEST = EXACT_UP_TO["float32"] // _BOUND**2
 _TPU_FLOPS_A_SAMPLE, _CPU_FLOPS_A_SAMPLE = 2e13, 1e9
+_TPU_LENGTH, _CPU_LENGTH = 4096, 512
+_length = values.optional(values.integer(1), "auto")
 
 
 @dataclass(frozen=True)
 class Matmul(Sampling):
-    m: int = param(4096, values.integer(1), "rows of the result")
-    k: int = param(4096, values.integer(1), "length of the sums")
-    n: int = param(4096, values.integer(1), "columns of the result")
+    m: int | None = param(4096, _length, "rows of the result; auto: 4096 on a TPU, 512 on a CPU")
+    k: int | None = param(4096, _length, "length of the sums")
+    n: int | None = param(4096, _length, "columns of the result")
     dtype: str = param("bfloat16", values.dtype(_DTYPES), f"of the operands: {', '.join(_DTYPES)}")
+    out_dtype: str | None = param(
+        None, values.optional(values.dtype(_OUT_DTYPES)), "that the sums are rounded to; none: float32"
+    )
     repeats: int | None = param("auto", parse_repeats, "launches in each sample")
 
 
 def settle(params: Matmul) -> Matmul:
-    if params.k > _LONGEST:
+    if params.k and params.k > _LONGEST:
         raise ValueError(f"k is {params.k}, but results can be checked exactly only up to {_LONGEST}")
-    return params
+    return replace(params, out_dtype=None) if params.out_dtype == "float32" else params
+
+
+def _lengths(params: Matmul, is_tpu: bool) -> tuple[int, int, int]:
+    auto = _TPU_LENGTH if is_tpu else _CPU_LENGTH
+    return params.m or auto, params.k or auto, params.n or auto
 
 
 @dataclass(frozen=True)
@@ -48,20 +59,20 @@ class _Term:
     columns: jax.Array
 
 
-def _terms(params: Matmul, keys: Keys) -> list[_Term]:
+def _terms(m: int, k: int, n: int, keys: Keys) -> list[_Term]:
     """Each position along k belongs to one term, with a sign on either side."""
 
     def numbers(length: int, stream: int, bound: int) -> jax.Array:
         return whole_numbers((length,), mix(keys.salt, stream), bound)
 
-    owner = lax.iota(jnp.int32, params.k) % _RANK
-    left, right = (2 * numbers(params.k, stream, 1) + 1 for stream in (0, 1))
+    owner = lax.iota(jnp.int32, k) % _RANK
+    left, right = (2 * numbers(k, stream, 1) + 1 for stream in (0, 1))
     return [
         _Term(
-            numbers(params.m, 2 + at, _BOUND),
+            numbers(m, 2 + at, _BOUND),
             jnp.where(owner == at, left, 0),
             jnp.where(owner == at, right, 0),
-            numbers(params.n, 2 + _RANK + at, _BOUND),
+            numbers(n, 2 + _RANK + at, _BOUND),
         )
         for at in range(_RANK)
     ]
@@ -72,22 +83,29 @@ def _sum_of_outer(factors: list[tuple[jax.Array, jax.Array]], dtype: str) -> jax
 
 
 def _kernel(params: Matmul, group: Group) -> Kernel:
+    (m, k, n), out = _lengths(params, group.wiring.is_tpu), jnp.finfo(params.out_dtype or "float32")
+
     def inputs(keys: Keys) -> list[jax.Array]:
-        terms = _terms(params, keys)
+        terms = _terms(m, k, n, keys)
         return [
-            jnp.zeros((params.m, params.n), jnp.float32),
+            jnp.zeros((m, n), out.dtype),
             _sum_of_outer([(term.rows, term.left) for term in terms], params.dtype),
             _sum_of_outer([(term.right, term.columns) for term in terms], params.dtype),
         ]
 
     def expected(keys: Keys) -> jax.Array:
-        terms = _terms(params, keys)
-        return _sum_of_outer([(at.rows * (at.left * at.right).sum(), at.columns) for at in terms], "float32")
+        terms = _terms(m, k, n, keys)
+        exact = _sum_of_outer([(at.rows * (at.left * at.right).sum(), at.columns) for at in terms], "float32")
+        # The compiler may drop a conversion that the comparison widens again.
+        return (
+            lax.reduce_precision(exact, out.nexp, out.nmant).astype(out.dtype) if params.out_dtype else exact
+        )
 
     def product(left: jax.Array, right: jax.Array) -> jax.Array:
-        return jnp.dot(left, right, precision=precision_for(left.dtype), preferred_element_type=jnp.float32)
+        sums = jnp.dot(left, right, precision=precision_for(left.dtype), preferred_element_type=jnp.float32)
+        return sums.astype(out.dtype)
 
-    flops = 2.0 * params.m * params.k * params.n
+    flops = 2.0 * m * k * n
     budget = _TPU_FLOPS_A_SAMPLE if group.wiring.is_tpu else _CPU_FLOPS_A_SAMPLE
     repeats = params.repeats or auto_launches(flops, budget)
     operation = Operation("matmul", work=flops, work_unit="FLOP", repeats=repeats)
@@ -95,7 +113,8 @@ def _kernel(params: Matmul, group: Group) -> Kernel:
 
 
 def footprint(params: Matmul, size: GroupSize) -> Footprint:
-    operands, result = params.k * (params.m + params.n), 4 * params.m * params.n
+    m, k, n = _lengths(params, size.is_tpu)
+    operands, result = k * (m + n), 4 * m * n
     widened = 0 if size.is_tpu else 4 * operands + result  # A CPU multiplies and compares copies.
     return Footprint(per_device=operands * jnp.dtype(params.dtype).itemsize + result + widened, per_host=0)
 

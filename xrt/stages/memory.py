@@ -24,19 +24,28 @@ OPS: dict[str, tuple[int, Callable[..., Any]]] = {
     "triad": (2, lambda a, b: a + 3 * b),
 }
 _TPU_BYTES_A_SAMPLE, _CPU_BYTES_A_SAMPLE = 2**34, 2**26
+_TPU_BYTES, _CPU_BYTES = 2**28, 2**24
 
 
 @dataclass(frozen=True)
 class Memory(Sampling):
     op: str = param(list(OPS), values.choice("op", OPS), ", ".join(OPS))
-    size: int = param("256MiB", values.size, "bytes in each array, on each device")
+    size: int | None = param(
+        "256MiB",
+        values.optional(values.size, "auto"),
+        "bytes in each array, on each device; auto: 256MiB on a TPU, 16MiB on a CPU",
+    )
     dtype: str = param("float32", values.dtype(EXACT_UP_TO), ", ".join(EXACT_UP_TO))
     repeats: int | None = param("auto", parse_repeats, "launches in each sample")
 
 
+def _bytes(params: Memory, is_tpu: bool) -> int:
+    return params.size or (_TPU_BYTES if is_tpu else _CPU_BYTES)
+
+
 def _kernel(params: Memory, group: Group) -> Kernel:
     (count, arithmetic), dtype = OPS[params.op], jnp.dtype(params.dtype)
-    elements = max(1, params.size // dtype.itemsize)
+    elements = max(1, _bytes(params, group.wiring.is_tpu) // dtype.itemsize)
     shape, size, is_tpu = tiled(elements), elements * dtype.itemsize, group.wiring.is_tpu
 
     def operands(keys: Keys) -> list[jax.Array]:
@@ -56,8 +65,9 @@ def _kernel(params: Memory, group: Group) -> Kernel:
 
 
 def footprint(params: Memory, size: GroupSize) -> Footprint:
-    checking = 0 if size.is_tpu else params.size  # A CPU does not fuse the whole comparison.
-    return Footprint(per_device=(OPS[params.op][0] + 1) * params.size + checking, per_host=0)
+    each = _bytes(params, size.is_tpu)
+    checking = 0 if size.is_tpu else each  # A CPU does not fuse the whole comparison.
+    return Footprint(per_device=(OPS[params.op][0] + 1) * each + checking, per_host=0)
 
 
 KIND = StageKind(

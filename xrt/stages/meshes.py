@@ -10,20 +10,21 @@ import numpy as np
 from jax.experimental import mesh_utils
 from jax.sharding import Mesh, NamedSharding
 
+from xrt.config import values
 from xrt.runtime.shardings import Index, local_placement
 from xrt.runtime.unstable import Device
 from xrt.stages.arrays import Layout
 from xrt.stages.group import Group, GroupSize
 from xrt.wording import plural
 
-AXES = "xyzwv"
+AXES = values.MESH_AXES
 SCOPES = ("pod", "within_host", "across_hosts", "within_slice", "across_slices")
 _REST = -1
 _EXAMPLES = 8
 
 
 def mesh_text(value: object) -> str:
-    text = str(value).strip().lower()
+    text = values.sides_text(value)
     sides = text.split("x")
     if not all(re.fullmatch(r"[1-9]\d*|-1", side, re.ASCII) for side in sides) or sides.count("-1") > 1:
         raise ValueError(f"expected a mesh such as 8, 2x4 or 2x-1, found {value!r}")
@@ -87,7 +88,7 @@ def of_scope(scope: str, size: GroupSize) -> Arrangement:
 
 
 def of_mesh(mesh: str, axes: str, size: GroupSize) -> Arrangement:
-    sides = [int(side) for side in mesh.split("x")]
+    sides = values.sides_of(mesh)
     given = abs(math.prod(sides))
     shape = tuple(size.devices // given if side == _REST else side for side in sides)
     if math.prod(shape) != size.devices:

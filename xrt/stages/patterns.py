@@ -24,7 +24,7 @@ from xrt.stages.kind import Planned, Sampling
 from xrt.stages.loop import Bench
 
 # Each dtype holds every whole number up to this one, of either sign.
-EXACT_UP_TO = {"float32": 2**24, "bfloat16": 2**8, "float16": 2**11, "int32": 2**30}
+EXACT_UP_TO = {"float32": 2**24, "bfloat16": 2**8, "float16": 2**11, "int32": 2**30, "float8_e4m3fn": 2**4}
 LANES = 128
 _GOLDEN = np.uint32(0x9E3779B1)
 _KEYS = 3

@@ -17,13 +17,16 @@ _GROUPS = {"all": list(CHECKS), **TAGS}
 # The largest check has 121 float32 matrices with a row and a column for each device.
 _MATRICES_BYTES = 121 * 4
 _LEAST_BYTES = 2**16
+_SPELLINGS = {"allreduce": "psum", "psumscatter": "reduce_scatter"} | {
+    values.folded(name): name for name in (*CHECKS, *_GROUPS)
+}
 
 
 def _checks(value: object) -> str | list[str]:
     if ":" in str(value):
         return target_text(value)
-    name = str(value).strip().lower()
-    if name not in CHECKS and name not in _GROUPS:
+    name = _SPELLINGS.get(values.folded(value))
+    if name is None:
         guess = unknown("check", value, [*CHECKS, *_GROUPS]).partition(" Choose from")[0]
         raise ValueError(
             f"{guess} Give a name from `xrt list`, MODULE:FUNCTION, or a tag: {', '.join(_GROUPS)}."

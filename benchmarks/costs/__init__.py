@@ -1,0 +1,1 @@
+"""The measures of pod_time.py. Each module prints its rows."""

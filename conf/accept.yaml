@@ -1,0 +1,9 @@
+# Accepts a new slice, or names its slow or wrong host, device or link.
+pipeline: accept
+stages:
+  host_device: {size: 32MiB, runs: 9, warmup: 1}
+  memory: {op: triad, size: auto, runs: 9, warmup: 1}
+  matmul: {m: auto, k: auto, n: auto, runs: 9, warmup: 1}
+  link: {scope: auto, size: 4MiB, runs: 7, warmup: 1}
+  collective: {op: [all_reduce, all_gather, all_to_all], size: 4MiB, runs: 5, warmup: 1}
+  spmd: {check: [smoke, hosts]}

@@ -1,0 +1,69 @@
+"""Accepts a new slice, or names what is slow in it. Nothing is accused that was not slow every time."""
+
+import itertools
+
+import xrt
+
+Measured = dict[str, list[xrt.StageResult]]
+
+
+def measure(flow: xrt.Workflow, stage: str, start: int) -> list[xrt.StageResult]:
+    """Once, and afresh for as long as there is a suspect."""
+    most = 1 + flow.config.accept.confirmations
+    results = [flow.run(stage, repeat=start * most)]
+    while len(results) < most and flow.judge(*results).suspects:
+        results.append(flow.run(stage, repeat=start * most + len(results)))
+    return results
+
+
+def measure_all(flow: xrt.Workflow) -> Measured:
+    """What was measured on a machine that has since been replaced says nothing of its successor."""
+    measured: Measured = {}
+    stages, starts = flow.stages, itertools.count()
+    while stages:
+        start = next(starts)
+        measured |= {stage: measure(flow, stage, start) for stage in stages}
+        replaced = {stage: flow.replaced_hosts(*results) for stage, results in measured.items()}
+        stages = [stage for stage in replaced if replaced[stage]]
+        for host in sorted(set().union(*replaced.values())):
+            again = ", ".join(stage for stage in stages if host in replaced[stage])
+            flow.note("replaced_host", f"host {host} was replaced, so these start over: {again}", host=host)
+    return measured
+
+
+def pipeline(flow: xrt.Workflow) -> None:
+    measured = measure_all(flow)
+    judgements = [flow.judge(*results) for results in measured.values()]
+    for note in (note for judgement in judgements for note in judgement.notes):
+        flow.note(note.kind, note.message)
+    faults = [suspect for judgement in judgements for suspect in judgement.suspects]
+    for fault in faults:
+        flow.finding(fault.kind, fault.message, host=fault.host, device=fault.device, peer=fault.peer)
+    reasons = [fault.message.partition(" (")[0] for fault in faults]
+
+    cases = [case for results in measured.values() for result in results for case in result.cases.to_pylist()]
+    reasons += [case["reason"] for case in cases if case["status"] == "failed"]
+    errors = [case["reason"] for case in cases if case["status"] == "error"]
+    used = set().union(*(judgement.yardsticks for judgement in judgements))
+    asked = {name: f"accept.floors.{name}" for name in flow.config.accept.floors}
+    asked |= {"baseline": "accept.baseline"} if flow.config.accept.baseline else {}
+    for name in sorted(asked.keys() - used) if not errors else ():
+        reasons.append(f"{asked[name]} applies to nothing that was measured")
+        flow.finding("unmeasured", reasons[-1])
+    flow.conclude(conclusion(reasons, errors, used))
+
+
+def conclusion(reasons: list[str], errors: list[str], yardsticks: set[str]) -> str:
+    if distinct := list(dict.fromkeys(reasons or errors)):
+        more = f"; and {len(distinct) - 3} more" if len(distinct) > 3 else ""
+        return f"{'Rejected' if reasons else 'Undecided'}: {'; '.join(distinct[:3])}{more}"
+    names = [{"peers": "their peers", "baseline": "the baseline"}.get(at, "the floors") for at in yardsticks]
+    if not names:
+        advice = "give accept.floors or accept.baseline"
+        return f"No result was wrong, but there were too few peers to judge speed; {advice}"
+    kept_up_with = " and ".join(sorted(set(names)))
+    return f"Accepted: no result was wrong, and all devices and links keep up with {kept_up_with}"
+
+
+if __name__ == "__main__":
+    xrt.run_pipeline(__file__, config="accept")

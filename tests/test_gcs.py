@@ -1,0 +1,49 @@
+"""Runs at gs://, on an emulator."""
+
+import socket
+import sys
+from pathlib import Path
+
+import pytest
+import support
+from support import XRT, column, finish, wait_until
+
+import xrt
+from xrt.results.folder import Folder
+
+
+@pytest.fixture
+def uri(tmp_path):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+
+    def listens():
+        with socket.socket() as probe:
+            return probe.connect_ex(("127.0.0.1", port)) == 0
+
+    emulator = Path(sys.executable).with_name("gcp-storage-emulator")
+    options = ["--host", "127.0.0.1", "--port", port, "--in-memory", "--default-bucket", "runs"]
+    with (
+        (tmp_path / "emulator.log").open("w") as log,
+        support.started([emulator, "start", *options], cwd=tmp_path, stdout=log, stderr=log),
+    ):
+        wait_until(listens, "the emulator")
+        yield lambda name: f"gs://anonymous@runs/{name}?endpoint_override=127.0.0.1:{port}&scheme=http"
+
+
+def test_a_driver_killed_halfway_resumes(uri):
+    out = uri("killed é")
+    with support.started([*XRT, *support.until_struck(out, "pod.hosts=1")]) as driver:
+        wait_until(lambda: len(Folder(out).list("cases")) > 3 or driver.poll() is not None, "stored cases")
+        assert driver.poll() is None, driver.communicate()
+        support.kill_with_family(driver)
+    kept = xrt.load_run(out).timings.to_pylist()
+
+    again = finish([*XRT, "resume", out])
+    assert again.returncode == 0, again.stderr
+    run = xrt.load_run(out)
+    assert (set(column(run.cases, "status")), column(run.cases, "stage")[-1]) == ({"passed"}, "last")
+    assert kept == [row for row in run.timings.to_pylist() if row["attempt"] == 1] != []
+    assert finish([*XRT, "export", out, "--format", "junit", "--to", uri("out/junit.xml")]).returncode == 0
+    assert b"<testsuites" in Folder(uri("out")).read("junit.xml").to_pybytes()

@@ -1,0 +1,34 @@
+"""Speed-ups, on stored samples whose right answer is plain."""
+
+from stored_runs import samples, with_cases
+from typer.testing import CliRunner
+
+import xrt
+from xrt.cli.main import app
+from xrt.report.summary import summarize
+
+
+def efficiencies(run):
+    return {(at["fabric"], at["hosts"]): at["efficiency"] for at in summarize(xrt.load_run(run))["scaling"]}
+
+
+def test_links_are_set_against_their_like(tmp_path):
+    def case(hosts, **seconds):
+        ends = {"peer": 0, "peer_host": 0}
+        timings = [
+            at for name in seconds for at in samples("receive", 8, [seconds[name]], fabric=name, **ends)
+        ]
+        return {"hosts": hosts, "params": {"size": 8}, "timings": timings}
+
+    run = with_cases(tmp_path, case(1, ICI=1), case(2, ICI=1, DCN=10), case(4, ICI=1, DCN=20))
+    assert efficiencies(run) == {("ICI", 1): 1, ("ICI", 2): 1, ("ICI", 4): 1, ("DCN", 2): 1, ("DCN", 4): 0.5}
+    shown = CliRunner().invoke(app, ["show", str(run)]).stdout
+    assert ("8 B ICI" in shown, "8 B DCN" in shown) == (True, True)
+
+
+def test_a_call_that_takes_no_longer_on_more_hosts_scales_perfectly(tmp_path):
+    def case(hosts):
+        timings = samples("replicated", None, [1] * hosts, work=1, work_unit="calls", group_size=hosts)
+        return {"kind": "runtime", "hosts": hosts, "params": {}, "timings": timings}
+
+    assert efficiencies(with_cases(tmp_path, case(1), case(4))) == {(None, 1): 1, (None, 4): 1}

@@ -1,0 +1,108 @@
+"""Boils a run's samples down, in one pass, to all that is shown of them."""
+
+import itertools
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from xrt.analysis.bandwidth import bus_factor, has_bus_bandwidth
+from xrt.analysis.grouping import Groups
+from xrt.results.parts import Batch
+from xrt.results.run import Run
+
+Row = dict[str, Any]
+_SERIES = ["stage", "case_id", "op", "clock", "fabric", "hops"]
+_ENDS = ["host", "device", "peer_host", "peer"]
+_THREADS = 2
+_QUANTILES = {"min": 0, "p25": 0.25, "median": 0.5, "p75": 0.75, "max": 1}
+
+
+@dataclass(frozen=True)
+class Series:
+    """The samples of one op in one case, on one clock and one kind of path."""
+
+    key: tuple[str, str]  # Of its case.
+    summary: Row  # Over all devices.
+    # A row for each device or pair: its ends, amounts, quantiles, and when its samples `began` and `ended`.
+    units: pa.Table
+
+
+_DIGESTS: "weakref.WeakKeyDictionary[Run, list[Series]]" = weakref.WeakKeyDictionary()
+
+
+def digest(run: Run) -> list[Series]:
+    """Kept with the run, since its page and its summary are both made when it ends."""
+    if run not in _DIGESTS:
+        found: list[Series] = []
+        batches = run._timing_batches()
+        with ThreadPoolExecutor(_THREADS) as threads:
+            while some := list(itertools.islice(batches, 8 * _THREADS)):
+                found += itertools.chain(*threads.map(series_of, some))
+        _DIGESTS[run] = found
+    return _DIGESTS[run]
+
+
+def series_of(timings: Batch | pa.Table) -> list[Series]:
+    whole, seconds = Groups(timings.select(_SERIES), _SERIES), _numbers(timings, "seconds")
+    quartiles = whole.quantiles(seconds, (0.25, 0.5, 0.75)).T.tolist()
+    keys, counts = whole.keys.to_pylist(), whole.counts.tolist()
+    units = _units(timings, whole.numbers(), seconds)
+    found = []
+    for key, samples, (low, median, high), rows in zip(
+        keys, counts, quartiles, Groups(units, ["series"]), strict=True
+    ):
+        own = units.take(rows).drop_columns("series")
+        worst = own.slice(int(np.argmax(own["median_seconds"].to_numpy())), 1)
+        (slowest,), at_median = worst.to_pylist(), rates(key["op"], worst, median)
+        summary = {
+            **{name: key[name] for name in _SERIES[2:]},
+            **{name: slowest[name] for name in ("bytes", "group_size", "work_unit")},
+            "samples": samples,
+            "median_seconds": median,
+            "p25_seconds": low,
+            "p75_seconds": high,
+            "spread": (high - low) / median if samples > 1 and median else None,
+            **{name: None if np.isnan(rate) else float(rate) for name, (rate,) in at_median.items()},
+            **{f"slowest_{name}": slowest[name] for name in (*_ENDS, "median_seconds")},
+        }
+        found.append(Series((key["stage"], key["case_id"]), summary, own))
+    return found
+
+
+def _units(timings: Batch | pa.Table, series: np.ndarray, seconds: np.ndarray) -> pa.Table:
+    keys = ["device", "peer"]
+    units = Groups(timings.select(keys).append_column("series", pa.array(series)), ["series", *keys])
+    columns = {name: units.keys[name] for name in units.keys.column_names}
+    for some in (["host", "peer_host", "group_size", "work_unit"], ["bytes", "work", "ideal_seconds"]):
+        columns |= zip(some, timings.select(some).take(units.firsts).columns, strict=True)
+    quantiles = units.quantiles(seconds, [*_QUANTILES.values()])
+    columns |= zip((f"{name}_seconds" for name in _QUANTILES), quantiles, strict=True)
+    start = _numbers(timings, "start")
+    end = start + seconds * np.fmax(_numbers(timings, "repeats"), 1)
+    spans = {"began": units.reduce(np.minimum, start), "ended": units.reduce(np.maximum, end)}
+    return pa.table(columns | spans | {"samples": units.counts})
+
+
+def _numbers(timings: Batch | pa.Table, name: str) -> np.ndarray:
+    return np.asarray(timings.select([name])[name].to_numpy())
+
+
+def rates(op: str, units: pa.Table, seconds: float | None = None) -> dict[str, np.ndarray]:
+    """Of each unit, at its own median unless `seconds` is given. One that does not apply is NaN."""
+    size, work, ideal, members, medians = (
+        _numbers(units, name) for name in ("bytes", "work", "ideal_seconds", "group_size", "median_seconds")
+    )
+    taken = medians if seconds is None else seconds
+    taken = np.where(taken > 0, taken, np.nan)
+    rate = size / taken / 1e9
+    return {
+        "gb_per_second": rate,
+        # All the units of a series are in groups of one size.
+        "bus_gb_per_second": rate * (bus_factor(op, members[0]) if has_bus_bandwidth(op) else np.nan),
+        "work_per_second": work / taken,
+        "share_of_ceiling": ideal / taken,
+    }

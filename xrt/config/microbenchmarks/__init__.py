@@ -1,0 +1,1 @@
+"""The config files of Google's accelerator-microbenchmarks, as stages."""

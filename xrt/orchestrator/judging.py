@@ -1,0 +1,44 @@
+"""Gives the analysis what the `accept` keys ask for."""
+
+from xrt.analysis.acceptance import Standard
+from xrt.analysis.readings import read_off
+from xrt.config.schema import Config
+from xrt.errors import InputError
+from xrt.results import fabrics
+from xrt.results.run import Run, load_run
+from xrt.stages import collective_ops, memory
+from xrt.wording import unknown
+
+# CPU hosts share their cores, and so differ far more than chips do.
+_TOLERANCES = {"tpu": 0.1, "cpu": 0.6}
+_OPS = ("h2d", "d2h", "receive", "matmul", *memory.OPS, *collective_ops.OPS)
+_FABRICS = (fabrics.PCIE, fabrics.HBM, *fabrics.NEAREST_FIRST)
+
+
+def check_acceptance(config: Config) -> None:
+    known = dict.fromkeys([*config.stages, *_OPS, *_FABRICS])
+    for name in config.accept.floors:
+        if name not in known:
+            raise InputError(f"accept.floors: {unknown('stage, op or fabric', name, known)}")
+    _baseline(config)
+
+
+def standard_for(config: Config, platform: str, device_kind: str) -> Standard:
+    baseline = _baseline(config)
+    if baseline and (kind := baseline.devices["kind"][0].as_py()) != device_kind:
+        raise InputError(f"accept.baseline: {baseline.out} ran on {kind}, and this pod has {device_kind}")
+    readings = read_off(baseline.cases, baseline.timings) if baseline else None
+    return Standard(config.accept.tolerance or _TOLERANCES[platform], config.accept.floors, readings)
+
+
+def _baseline(config: Config) -> Run | None:
+    if config.accept.baseline is None:
+        return None
+    try:
+        run = load_run(config.accept.baseline)
+    except InputError as error:
+        raise InputError(f"accept.baseline: {error}") from None
+    if run.drill or not run.timings.num_rows:
+        why = "was a drill" if run.drill else "holds no timings"
+        raise InputError(f"accept.baseline: {run.out} {why}")
+    return run

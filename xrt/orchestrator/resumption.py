@@ -1,0 +1,123 @@
+"""What must stay the same for a run to go on. Results of two set-ups in one run could not be trusted."""
+
+import json
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+
+from xrt.config.load import restore_config
+from xrt.config.schema import Config
+from xrt.config.shipped import named_pipelines
+from xrt.errors import InputError
+from xrt.pod import rollcall
+from xrt.pod.target import Target
+from xrt.results.layout import CaseKey
+from xrt.results.locations import with_keys_of, without_keys
+from xrt.results.run import Run
+from xrt.stages.case import Case
+
+# These change no result.
+_FREE_KEYS = ("out", "resume", "timeouts", "retry")
+_CHANGES_SHOWN = 8
+_LONGEST_SHOWN = 200
+
+
+def storable(config: Config) -> dict[str, Any]:
+    """Holds no secret key."""
+    config = _with_baseline(config, config.accept.baseline and without_keys(config.accept.baseline))
+    return asdict(replace(config, out=config.out and without_keys(config.out)))
+
+
+def config_of(run: Run, overrides: Sequence[str]) -> Config:
+    config = replace(restore_config(run.config, overrides), out=run._folder.address, resume=True)
+    if baseline := config.accept.baseline:  # It was stored without its keys.
+        config = _with_baseline(config, with_keys_of(run._folder.address, baseline))
+    if config.pipeline in named_pipelines():
+        return config
+    # A job's folder is a new one each time, and a shell may stand elsewhere.
+    path = Path(config.pipeline)
+    places = [Path(run._started_in or "") / path, path, Path(path.name), Path("pipelines", path.name)]
+    return replace(config, pipeline=str(next(filter(Path.is_file, places), path)))
+
+
+def refuse_changes(run: Run, config: Config) -> None:
+    if changes := _changes(_settled(restore_config(run.config)), _settled(config)):
+        raise _refusal(run.out, f"the config has changed: {changes}. Only timeouts.* and retry.* may change")
+    if changes := _changes(run.versions, rollcall.versions()):
+        raise _refusal(run.out, f"the driver's versions have changed: {changes}")
+
+
+def has_work_left(run: Run) -> bool:
+    return run.status == "incomplete" or (not run.passed and "error" in run.cases["status"].to_pylist())
+
+
+def target_like(run: Run, target: Target) -> Target:
+    if run.pod is None:
+        return target
+    then = {"pod.kind": run.pod["kind"], "pod.platform": run.platform or target.pod.platform}
+    now = {"pod.kind": target.pod.kind} | (
+        {} if target.pod.platform == "auto" else {"pod.platform": target.pod.platform}
+    )
+    if changes := _changes(then, then | now):
+        raise _refusal(run.out, f"from here, the config leads to another pod: {changes}")
+    return pinned(target, run.pod, run.platform or target.pod.platform)
+
+
+def pinned(target: Target, pod: Mapping[str, Any], platform: str) -> Target:
+    """Asks for that very pod. Otherwise a cluster that has lost a node would give a smaller one."""
+    shape = {name: pod[name] for name in ("hosts", "accelerator", "topology") if name in pod}
+    return replace(target, pod=replace(target.pod, platform=platform, **shape))
+
+
+def refuse_changed_cases(location: str, planned: Collection[CaseKey], cases: Sequence[Case]) -> None:
+    """With the same config and pod, only the user's code and files can change an id."""
+    stages = {stage for stage, _ in planned}
+    for case in cases:
+        if case.stage in stages and case.key not in planned:
+            raise _refusal(location, f"the code or the files of the stage {case.stage} have changed")
+
+
+def changes_on_hosts(earlier: pa.Table, setup: Mapping[str, str]) -> str:
+    if not earlier.num_rows:
+        return ""
+    (first,) = earlier.slice(0, 1).to_pylist()
+    return _changes(json.loads(first["versions"]) | json.loads(first["flags"]), setup)
+
+
+def _with_baseline(config: Config, baseline: str | None) -> Config:
+    return replace(config, accept=replace(config.accept, baseline=baseline))
+
+
+def _settled(config: Config) -> dict[str, Any]:
+    kept = {key: value for key, value in storable(config).items() if key not in _FREE_KEYS}
+    return dict(_flattened(json.loads(json.dumps(kept | {"pipeline": Path(config.pipeline).stem}))))
+
+
+def _flattened(given: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, value in given.items():
+        if isinstance(value, dict) and value:
+            yield from _flattened(value, f"{prefix}{name}.")
+        else:
+            yield f"{prefix}{name}", value
+
+
+def _changes(then: Mapping[str, Any], now: Mapping[str, Any]) -> str:
+    def written(values: Mapping[str, Any], key: str) -> str:
+        return json.dumps(values[key], ensure_ascii=False) if key in values else "unset"
+
+    def short(text: str) -> str:
+        return text if len(text) <= _LONGEST_SHOWN else f"{text[:_LONGEST_SHOWN]}..."
+
+    pairs = {key: (written(then, key), written(now, key)) for key in {**then, **now}}
+    changes = [
+        f"{key} was {short(old)} and is now {short(new)}" for key, (old, new) in pairs.items() if old != new
+    ]
+    more = [f"and {len(changes) - _CHANGES_SHOWN} more"] if len(changes) > _CHANGES_SHOWN else []
+    return "; ".join(changes[:_CHANGES_SHOWN] + more)
+
+
+def _refusal(location: str, why: str) -> InputError:
+    return InputError(f"cannot resume {location}: {why}")

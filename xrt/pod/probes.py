@@ -1,0 +1,90 @@
+"""Tasks that run on a host's node, outside its process. They import little, so that they start fast."""
+
+import contextlib
+import re
+import shutil
+import subprocess
+import sysconfig
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+_LOG_BYTES = 64 * 1024
+_LOG_LINES = 25
+# Ray's bookkeeping, and the stack dumps that would push an abort's cause out of view.
+_LOG_NOISE = re.compile(r'^(:|\s*File "|Stack \(most|Extension modules|\s*$)|(^|\s)@\s+(0x|\.\.\.)')
+_LOOK_SECONDS = 1
+_DUMP_SECONDS = 5
+_STACK_LINES = 14
+_POLL_SECONDS = 0.02
+# An idle host uses a hundredth of a core or two.
+BUSY_SHARE_OF_A_CORE = 0.05
+
+
+@dataclass(frozen=True)
+class Identity:
+    """A host's process. Its start tells it from a later one with the same id."""
+
+    pid: int
+    started: float
+    log: str
+
+    def process(self) -> psutil.Process | None:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process = psutil.Process(self.pid)
+            # The start is reckoned from the time of boot, which moves a little when the clock is set.
+            if abs(process.create_time() - self.started) < 2 and process.status() != psutil.STATUS_ZOMBIE:
+                return process
+        return None
+
+
+@dataclass(frozen=True)
+class Sight:
+    """A process that does not answer, as seen from outside."""
+
+    is_stopped: bool
+    is_busy: bool
+    stack: str
+
+
+def log_end(identity: Identity) -> str:
+    """An abort in libtpu, XLA or JAX leaves its cause only in the host's standard error."""
+    with Path(identity.log).open("rb") as log:
+        log.seek(max(0, log.seek(0, 2) - _LOG_BYTES))
+        lines = log.read().decode(errors="replace").splitlines()
+    return "\n".join([line for line in lines if not _LOG_NOISE.search(line)][-_LOG_LINES:])
+
+
+def look_at(identity: Identity) -> Sight | None:
+    """None if it has ended."""
+    with contextlib.suppress(psutil.NoSuchProcess):
+        if process := identity.process():
+            is_busy = process.cpu_percent(_LOOK_SECONDS) > 100 * BUSY_SHARE_OF_A_CORE
+            is_stopped = process.status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
+            return Sight(is_stopped, is_busy and not is_stopped, "" if is_busy else _stack_of(identity.pid))
+    return None
+
+
+def _stack_of(pid: int) -> str:
+    """By py-spy, which comes with Ray. It is empty where a container forbids reading another process."""
+    spy = shutil.which("py-spy", path=sysconfig.get_path("scripts")) or shutil.which("py-spy") or "py-spy"
+    try:
+        command = [spy, "dump", "--nonblocking", "--full-filenames", "--pid", str(pid)]
+        dump = subprocess.run(command, capture_output=True, text=True, timeout=_DUMP_SECONDS, check=True)
+    except (OSError, subprocess.SubprocessError):
+        return ""
+    threads = [
+        re.findall(r"^ +(\S+) \((.+):(\d+)\)$", at, re.MULTILINE) for at in dump.stdout.split("\nThread ")
+    ]
+    deepest = max(threads, key=len)[:_STACK_LINES]
+    return "\n".join(f'  File "{file}", line {line}, in {name}' for name, file, line in reversed(deepest))
+
+
+def end(identity: Identity) -> None:
+    """Returns once it is gone. Ray cannot make a stopped process leave by asking it."""
+    while process := identity.process():
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.kill()
+        time.sleep(_POLL_SECONDS)

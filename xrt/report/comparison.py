@@ -1,0 +1,79 @@
+"""A comparison in the terminal and as Markdown."""
+
+import re
+import unicodedata
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from rich.console import Console
+from rich.padding import Padding
+from rich.text import Text
+
+from xrt.report import text
+from xrt.report.comparison_sections import NUMERIC, Section, headline, preface, sections
+
+_STYLES = {"regression": "bold red", "undecided": "bold yellow", "no_regression": "bold green"}
+# Words, and punctuation that means nothing inside a line. Names like a.com, @me and #1 would become links.
+_PLAIN = re.compile(r"\(?[A-Za-z0-9]+(?:(?:[_=/-]|\.(?=\d))[A-Za-z0-9]+)*%?\)?[,.:;]?|->")
+_LIST_NUMBER = re.compile(r"\d+[.)]")
+
+
+def print_comparison(found: dict[str, Any], console: Console) -> None:
+    verdict, why = headline(found)
+    console.print(Text.assemble((verdict, _STYLES[found["verdict"]]), ": ", _one_line(why)))
+    for line in preface(found):
+        console.print(_one_line(line), soft_wrap=line.startswith(("BASE:", "NEW:")))
+    for section in sections(found):
+        console.print()
+        console.print(section.title, style="bold")
+        if section.rows:
+            table = text.table(section.headers, [list(map(_one_line, row)) for row in section.rows], NUMERIC)
+            for column in table.columns[1:]:
+                column.no_wrap = True
+            console.print(table)
+        for line in section.lines:
+            console.print(Padding.indent(_one_line(line), 2))
+        if section.left_out:
+            console.print(f"... and {section.left_out} more; --json has them all")
+
+
+def as_markdown(found: dict[str, Any]) -> str:
+    verdict, why = headline(found)
+    blocks = [f"**{verdict}**: {_quoted(why)}", *map(_quoted, preface(found))]
+    for section in sections(found):
+        blocks += [f"### {section.title}", "\n".join(_body(section))]
+        if section.left_out:
+            blocks.append(f"... and {section.left_out} more; `--json` has them all")
+    return "\n\n".join(blocks)
+
+
+def _body(section: Section) -> Iterator[str]:
+    if section.rows:
+        yield _table_row(section.headers)
+        yield "|" + "".join("--:|" if header in NUMERIC else "---|" for header in section.headers)
+        yield from map(_table_row, section.rows)
+    for line in section.lines:
+        yield f"- {_quoted(line)}"
+
+
+def _table_row(cells: Sequence[str]) -> str:
+    # A table is cut at its pipes before code spans are read.
+    return "| " + " | ".join(_quoted(cell).replace("|", r"\|") for cell in cells) + " |"
+
+
+def _quoted(words: str) -> str:
+    """Puts whatever Markdown or GitHub could read a meaning into in code spans, where none is read."""
+    return " ".join(
+        word if _PLAIN.fullmatch(word) and not (at == 0 and _LIST_NUMBER.fullmatch(word)) else _code(word)
+        for at, word in enumerate(_one_line(words).split())
+    )
+
+
+def _code(word: str) -> str:
+    fence = "`" * (1 + max(map(len, re.findall("`+", word)), default=0))
+    return f"{fence} {word} {fence}" if "`" in word else f"`{word}`"
+
+
+def _one_line(words: str) -> str:
+    """Nothing in a name can start a line of its own, move the cursor or turn the text around."""
+    return "".join(" " if unicodedata.category(at) in ("Cc", "Cf", "Zl", "Zp") else at for at in words)

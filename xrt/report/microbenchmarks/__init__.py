@@ -1,0 +1,1 @@
+"""The result files of Google's accelerator-microbenchmarks, from a stored run."""

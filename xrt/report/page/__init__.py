@@ -1,0 +1,1 @@
+"""`xrt report`: a run as one HTML page."""

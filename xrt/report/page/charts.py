@@ -1,0 +1,55 @@
+"""What the page's script hands to Plotly."""
+
+import html
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from xrt.report.stage_tables import Grid
+from xrt.wording import printable
+
+Trace = dict[str, Any]
+GUIDE: Trace = {"mode": "lines", "line": {"dash": "dash", "color": "#59636e", "width": 1.5}}
+RED = "#cf222e"
+
+
+@dataclass(frozen=True)
+class Chart:
+    title: str
+    data: list[Trace]
+    layout: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Panel:
+    """A part of the page. One with no charts is left out."""
+
+    id: str
+    title: str
+    about: str
+    charts: Sequence[Chart]
+    one_at_a_time: bool = False
+    notes: Sequence[str] = ()
+    grid: Grid | None = None
+
+
+def plain(text: str) -> str:
+    """Plotly reads tags, links among them, and `%{...}` in what it shows."""
+    return html.escape(printable(text), quote=False).replace("%{", "&#37;{")
+
+
+def axis(title: str, **more: Any) -> dict[str, Any]:
+    return {"title": {"text": title}, "automargin": True, "zeroline": False, **more}
+
+
+def rounded(values: np.ndarray | Sequence[float], digits: int = 3) -> list[Any]:
+    """To that many significant digits, which keeps the page small. JSON has null for what is not finite."""
+    array = np.asarray(values, float)
+    if array.ndim > 1:
+        return [rounded(row, digits) for row in array]
+    finite = np.isfinite(array).tolist()
+    return [
+        float(f"{at:.{digits}g}") if fits else None for at, fits in zip(array.tolist(), finite, strict=True)
+    ]

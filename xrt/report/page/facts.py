@@ -1,0 +1,127 @@
+"""The page's lists: findings, checks, hosts and the set-up."""
+
+import json
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from xrt.report.stage_tables import Grid, case_names, grid
+from xrt.results.run import Run
+from xrt.wording import numbered
+
+Row = dict[str, Any]
+_CHARACTERS_A_LIST = 400_000
+_LONGEST_ENTRY = 20_000
+_MARKUP_AN_ENTRY = 100
+
+
+class Entry(NamedTuple):
+    kind: str
+    where: str
+    headline: str
+    detail: str
+
+
+class Entries(NamedTuple):
+    shown: list[Entry]
+    left_out: int
+
+
+def findings(summary: Row) -> Entries:
+    """The first of each kind leads, so that no flood of one hides another. Later attempts come first."""
+    kinds = defaultdict(list)
+    for finding in sorted(summary["findings"], key=lambda finding: -(finding["attempt"] or 0)):
+        kinds[finding["kind"]].append(finding)
+    ordered = [own[0] for own in kinds.values()] + [finding for own in kinds.values() for finding in own[1:]]
+    names = case_names(summary["cases"])
+
+    def entry(finding: Row) -> Entry:
+        places = [finding["stage"], names.get((finding["stage"], finding["case_id"]))]
+        attempt = f"attempt {finding['attempt']}" if summary["attempts"] > 1 else ""
+        where = ", ".join(filter(None, [" ".join(filter(None, places)), attempt]))
+        return _entry(finding["kind"], where, finding["message"])
+
+    return _as_many_as_fit(map(entry, ordered), len(ordered))
+
+
+def failed_checks(run: Run, summary: Row) -> Entries:
+    """Devices that failed a check in the same words share an entry."""
+    failed, names = run.checks.filter(pc.field("passed") == pc.scalar(False)), case_names(summary["cases"])
+    alike = failed.group_by(["stage", "case_id", "check", "detail"], use_threads=False).aggregate(
+        [("host", "distinct"), ("device", "distinct"), ("max_error", "max")]
+    )
+
+    def entry(row: Row) -> Entry:
+        ends = [
+            numbered(end, sorted(row[f"{end}_distinct"], key=lambda at: at or 0))
+            for end in ("host", "device")
+        ]
+        error = [] if row["max_error_max"] is None else [f"error up to {row['max_error_max']:.3g}"]
+        case = f"{row['stage']} {names.get((row['stage'], row['case_id']), '')}".strip()
+        return _entry(row["check"], "; ".join([case, *ends, *error]), row["detail"] or "no detail was stored")
+
+    rows = (row for batch in alike.to_batches(1000) for row in batch.to_pylist())
+    return _as_many_as_fit(map(entry, rows), alike.num_rows)
+
+
+def check_counts(checks: pa.Table) -> Grid:
+    counted = checks.append_column("right", pc.cast(checks["passed"], pa.int64()))
+    groups = counted.group_by(["stage", "check"], use_threads=False).aggregate(
+        [("right", "sum"), ("right", "count"), ("max_error", "max"), ([], "count_all")]
+    )
+    rows = []
+    for row in groups.to_pylist():
+        right, checked = row["right_sum"] or 0, row["right_count"]
+        status = "failed" if right < checked else "passed" if checked else "skipped"
+        counts = {"passed": right, "failed": checked - right, "skipped": row["count_all"] - checked}
+        rows.append(
+            {"check": f"{row['stage']}: {row['check']}", "status": status}
+            | {name: str(count) for name, count in counts.items()}
+            | {"largest error": "" if row["max_error_max"] is None else f"{row['max_error_max']:.3g}"}
+        )
+    return grid(sorted(rows, key=lambda row: row["status"] != "failed"))
+
+
+def hosts(run: Run) -> Grid:
+    def cells(row: Row) -> Row:
+        offset = row["clock_offset_seconds"]
+        named = ("host", "attempt", "slice", "worker_id", "process_index", "hostname", "address")
+        shown = {name.replace("_", " "): str(row[name]) for name in named if row[name] is not None}
+        return shown | ({} if offset is None else {"clock ahead, s": f"{offset:.3f}"})
+
+    return grid(list(map(cells, run.hosts.to_pylist())))
+
+
+def setup(run: Run) -> dict[str, dict[str, Any]]:
+    """The roll call has made sure that all hosts agree, so the last speaks for them."""
+    last = run.hosts.slice(max(0, run.hosts.num_rows - 1)).to_pylist()
+    versions, flags = (json.loads((last and last[0][name]) or "{}") for name in ("versions", "flags"))
+    for name, drivers in run.versions.items():
+        if versions.setdefault(name, drivers) != drivers:
+            versions[name] += f" (the driver has {drivers})"
+    kinds = ", ".join(map(str, run.devices["kind"].unique().to_pylist()))
+    return {
+        "Versions": versions,
+        "Flags": flags,
+        "Pod": (run.pod or {}) | ({"devices": kinds} if kinds else {}),
+    }
+
+
+def _entry(kind: str, where: str, message: str) -> Entry:
+    if len(message) > _LONGEST_ENTRY:
+        message = f"{message[:_LONGEST_ENTRY]}\n... the run's tables have the rest"
+    headline, _, detail = message.partition("\n")
+    return Entry(kind, where, headline, detail)
+
+
+def _as_many_as_fit(entries: Iterable[Entry], count: int) -> Entries:
+    shown, room = [], _CHARACTERS_A_LIST
+    for entry in entries:
+        room -= _MARKUP_AN_ENTRY + sum(len(part or "") for part in entry)
+        if room < 0:
+            break
+        shown.append(entry)
+    return Entries(shown, count - len(shown))

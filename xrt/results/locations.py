@@ -1,0 +1,87 @@
+"""Folders and URIs as text: joined, split, and made fit to print."""
+
+import re
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Self
+from urllib.parse import unquote
+
+from xrt.config.paths import user_path
+from xrt.errors import InputError
+
+# urlsplit will not do: a secret key often holds a slash, and a prefix may hold a `#`.
+_KEYS = r"[^/:?\s]*:[^@]*(?:@[^/@?\s]*)*@"
+_URI = re.compile(rf"(.*?)://({_KEYS}|[^/:?@]*@|)([^/?]*)([^?]*)(.*)", re.DOTALL)
+_KEYS_IN_TEXT = re.compile(r"(?:(?<=s3)|(?<=gs)):/+[^/:?\s]*:[^@\s]*(?:@[^/@?\s]*)*@")
+
+
+@dataclass(frozen=True, repr=False)
+class Uri:
+    """Each part is as it was typed, with its punctuation."""
+
+    scheme: str
+    keys: str
+    bucket: str
+    path: str
+    query: str
+
+    @classmethod
+    def parse(cls, location: str) -> Self:
+        parts = _URI.fullmatch(location)
+        assert parts, "see is_uri"
+        return cls(*parts.groups())
+
+    @property
+    def text(self) -> str:
+        return f"{self.scheme}://{self.keys}{self.bucket}{self.path}{self.query}"
+
+
+def is_uri(location: str) -> bool:
+    return "://" in location
+
+
+def refusing_lost_slash(location: str) -> str:
+    """A typing slip, or pathlib, turns a URI into the name of a local folder."""
+    if start := re.match(r"(s3|gs):/(?!/)", location):
+        raise InputError(f"a URI starts with {start[1]}://, and this one with {start[0]} alone")
+    return location
+
+
+def child(location: str, name: str) -> str:
+    """Joins a relative name, which may hold slashes, to a folder or URI. A URI keeps its query and keys."""
+    if not is_uri(location):
+        return str(Path(location, name))
+    uri = Uri.parse(location)
+    escaped = name.replace("%", "%25").replace("?", "%3F")
+    return replace(uri, path=f"{uri.path.rstrip('/')}/{escaped}").text
+
+
+def split(location: str) -> tuple[str, str]:
+    """Undoes `child`. The name is empty if the location ends in a slash, or is a bucket."""
+    if not is_uri(location):
+        path = user_path(location).resolve()
+        return str(path.parent), "" if location.endswith("/") else path.name
+    uri = Uri.parse(location)
+    parent, _, name = uri.path.rpartition("/")
+    return replace(uri, path=parent or "/").text, unquote(name)
+
+
+def without_keys(location: str) -> str:
+    """What may be printed or stored."""
+    if not is_uri(location) or ":" not in (uri := Uri.parse(location)).keys:
+        return location
+    return replace(uri, keys="").text
+
+
+def with_keys_of(lender: str, location: str) -> str:
+    """Lends keys to a URI that has none, if it leads to the same server."""
+    if not (is_uri(lender) and is_uri(location)):
+        return location
+    known, uri = Uri.parse(lender), Uri.parse(location)
+    is_alike = (known.scheme, known.query) == (uri.scheme, uri.query)
+    return replace(uri, keys=known.keys).text if is_alike and not uri.keys else location
+
+
+def scrubbed(message: str) -> str:
+    """For a message that may quote a URI which was typed in the wrong place."""
+    return _KEYS_IN_TEXT.sub("://", message)

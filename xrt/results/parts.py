@@ -1,0 +1,69 @@
+"""A Parquet file of a run, decoded when asked, and named if it is damaged."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from xrt.errors import InputError
+from xrt.results.tables import ADDED_LATER
+
+
+def encoded(rows: pa.Table) -> pa.Buffer:
+    sink = pa.BufferOutputStream()
+    pq.write_table(rows, sink, write_page_checksum=True)
+    return sink.getvalue()
+
+
+@contextlib.contextmanager
+def reading(where: str) -> Iterator[None]:
+    try:
+        yield
+    except (pa.ArrowException, OSError, ValueError) as error:
+        raise InputError(f"cannot read {where}: {error}") from None
+
+
+class Part:
+    def __init__(self, name: str, where: str, data: pa.Buffer, schema: pa.Schema) -> None:
+        self.name, self._where, self._data = name, where, data
+        with reading(where):
+            self._file = pq.ParquetFile(pa.BufferReader(data), page_checksum_verification=True)
+            self._held = self._file.schema_arrow
+            _confirm_columns(self._held, schema)
+        self.rows: int = self._file.metadata.num_rows
+
+    def read(self) -> pa.Table:
+        with reading(self._where):
+            return self._file.read()
+
+    def select(self, columns: Sequence[str]) -> pa.Table:
+        """With text as dictionaries, which take a fraction of the time and memory."""
+        words = [name for name in columns if self._held.field(name).type == pa.string()]
+        with reading(self._where):
+            return pq.ParquetFile(
+                pa.BufferReader(self._data),
+                metadata=self._file.metadata,
+                read_dictionary=words,
+                page_checksum_verification=True,
+            ).read(columns, use_threads=False)
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Whole cases. One can have millions of rows, so a reader takes a few columns at a time."""
+
+    parts: Sequence[Part]
+
+    def select(self, columns: Sequence[str]) -> pa.Table:
+        return pa.concat_tables(part.select(columns) for part in self.parts).unify_dictionaries()
+
+
+def _confirm_columns(held: pa.Schema, wanted: pa.Schema) -> None:
+    types = dict(zip(held.names, held.types, strict=True))
+    for name, kind in zip(wanted.names, wanted.types, strict=True):
+        if name not in types and name not in ADDED_LATER:
+            raise ValueError(f"it has no column '{name}'")
+        if types.get(name, kind) != kind:
+            raise ValueError(f"its column '{name}' is {types[name]}, and should be {kind}")

@@ -1,0 +1,22 @@
+"""What the C library does for a payload that NumPy cannot."""
+
+import ctypes
+
+import numpy as np
+
+_LIBC = ctypes.CDLL(None)
+_LIBC.memcmp.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t]
+
+
+def same_bytes(first: np.ndarray, second: np.ndarray) -> bool:
+    """In one pass, with no temporary array and without the GIL."""
+    first, second = np.ascontiguousarray(first), np.ascontiguousarray(second)
+    return first.nbytes == second.nbytes and not _LIBC.memcmp(
+        first.ctypes.data, second.ctypes.data, first.nbytes
+    )
+
+
+def give_back_freed_memory() -> None:
+    """glibc keeps what is freed, for the threads that freed it, so a sweep would add its payloads up."""
+    if trim := getattr(_LIBC, "malloc_trim", None):
+        trim(0)
