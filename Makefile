@@ -17,10 +17,8 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# Without libtpu the tests still run, and those that need it fail.
 setup: $(VENV)/.installed-dev
-	@$(MAKE) --silent $(VENV)/.installed-tpu || \
-		echo "libtpu could not be installed, so tests/test_tpu_compiler.py will fail." >&2
+	scripts/install_test_programs.sh
 
 $(VENV)/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
@@ -29,8 +27,4 @@ $(VENV)/.installed: pyproject.toml constraints.txt
 
 $(VENV)/.installed-dev: $(VENV)/.installed
 	$(INSTALL) '.[dev]'
-	touch $@
-
-$(VENV)/.installed-tpu: $(VENV)/.installed-dev
-	$(INSTALL) '.[tpu]'
 	touch $@

@@ -18,3 +18,4 @@ jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", 4)
 
 pytest.register_assert_rewrite("benches", "buckets", "contract", "faults", "support")
+pytest_plugins = ["groups"]

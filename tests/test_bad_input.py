@@ -1,7 +1,8 @@
 import signal
+import sys
 
 import pytest
-from support import new_store
+from support import XRT, finish, new_store
 from typer.testing import CliRunner
 
 import xrt
@@ -186,6 +187,26 @@ def test_python_callers_get_the_same_message():
         xrt.run("smoke", ["pod.host=2"])
     with pytest.raises(xrt.InputError, match="must be a list"):
         xrt.run("smoke", "seed=1")
+
+
+@pytest.fixture
+def no_libtpu(monkeypatch):
+    monkeypatch.setitem(sys.modules, "libtpu", None)
+    monkeypatch.delenv("TPU_LIBRARY_PATH", raising=False)
+
+
+def test_compiling_without_libtpu_names_the_extra(no_libtpu):
+    message = refusal("plan", "smoke", "--compile", "pod.accelerator=v6e", "pod.topology=4x4")
+    assert "tpu extra: pip install '.[tpu]'" in message
+    with pytest.raises(xrt.InputError, match="tpu extra"):
+        xrt.compile(lambda x: x + 1, compiler="v6e")(1.0)
+
+
+def test_a_missing_libtpu_is_not_blamed_on_the_users_function(no_libtpu, tmp_path, monkeypatch):
+    (tmp_path / "sitecustomize.py").write_text("import sys; sys.modules['libtpu'] = None")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    ended = finish([*XRT, "explain", "xrt.examples.mlp:build", "--compiler", "v6e"])
+    assert (ended.returncode, ended.stderr.startswith("xrt: the TPU compiler comes with")) == (2, True)
 
 
 def test_what_cannot_be_compiled_for():

@@ -19,7 +19,7 @@ from xrt.results.store import RunStore
 from xrt.results.tables import SCHEMAS
 from xrt.stages.checks import CHECKS
 
-PAGES = [ROOT / "README.md", ROOT / "cluster" / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), ROOT / "cluster" / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def test_the_example_config_shows_the_defaults(tmp_path):

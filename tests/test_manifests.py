@@ -12,6 +12,7 @@ from pathlib import Path
 import jsonschema
 import pytest
 import yaml
+from groups import UPSTREAM_FILES
 from ray._private.accelerators import tpu
 from ray.autoscaler._private.util import prepare_config, validate_config
 from ray.scripts.scripts import start as ray_start
@@ -456,44 +457,43 @@ def closed(schema):
     return schema
 
 
-# KubeRay's file is not ours to ship. Where it lies beside the checkout, these are collected too.
-RAYJOB_DEFINITION = ROOT.parent / "shared" / "data" / "kuberay" / "ray.io_rayjobs.yaml"
-if RAYJOB_DEFINITION.exists():
+@pytest.fixture(scope="module")
+def complaints():
+    definition = UPSTREAM_FILES / "kuberay" / "ray.io_rayjobs.yaml"
+    versions = yaml.safe_load(definition.read_bytes())["spec"]["versions"]
+    (job,) = (closed(version["schema"]["openAPIV3Schema"]) for version in versions if version["name"] == "v1")
+    cluster = copy.deepcopy(job)
+    cluster["properties"]["spec"] = job["properties"]["spec"]["properties"]["rayClusterSpec"]
 
-    @pytest.fixture(scope="module")
-    def complaints():
-        versions = yaml.safe_load(RAYJOB_DEFINITION.read_bytes())["spec"]["versions"]
-        (job,) = (
-            closed(version["schema"]["openAPIV3Schema"]) for version in versions if version["name"] == "v1"
-        )
-        cluster = copy.deepcopy(job)
-        cluster["properties"]["spec"] = job["properties"]["spec"]["properties"]["rayClusterSpec"]
+    def of(text):
+        manifest = yaml.safe_load(text)
+        schema = {"ray.io/v1 RayJob": job, "ray.io/v1 RayCluster": cluster}[
+            f"{manifest['apiVersion']} {manifest['kind']}"
+        ]
+        return [error.message for error in jsonschema.Draft4Validator(schema).iter_errors(manifest)]
 
-        def of(text):
-            manifest = yaml.safe_load(text)
-            schema = {"ray.io/v1 RayJob": job, "ray.io/v1 RayCluster": cluster}[
-                f"{manifest['apiVersion']} {manifest['kind']}"
-            ]
-            return [error.message for error in jsonschema.Draft4Validator(schema).iter_errors(manifest)]
+    return of
 
-        return of
 
-    def test_kuberays_schema_takes_the_examples_and_every_shape(complaints):
-        texts = [path.read_text() for path in (ROOT / "cluster" / "examples").glob("ray*.yaml")]
-        texts += [text_of(*JOB, "--no-plan", *shaped(*row[:2], 2)) for row in SLICES]
-        texts.append(text_of(*EVERY_FLAG))
-        assert list(map(complaints, texts)) == [[]] * (len(SLICES) + 3)
+@pytest.mark.upstream
+def test_kuberays_schema_takes_the_examples_and_every_shape(complaints):
+    texts = [path.read_text() for path in (ROOT / "cluster" / "examples").glob("ray*.yaml")]
+    texts += [text_of(*JOB, "--no-plan", *shaped(*row[:2], 2)) for row in SLICES]
+    texts.append(text_of(*EVERY_FLAG))
+    assert list(map(complaints, texts)) == [[]] * (len(SLICES) + 3)
 
-    @pytest.mark.parametrize("example", ["rayjob.yaml", "raycluster.yaml"])
-    @pytest.mark.parametrize(
-        ("right", "wrong", "message"),
-        [
-            ("numOfHosts:", "numOfHost:", "'numOfHost' was unexpected"),
-            ("limits:", "limit:", "'limit' was unexpected"),
-            ("mode: token", "mode: tokens", "'tokens' is not one of"),
-            ('num-cpus: "0"', "num-cpus: 0", "0 is not of type 'string'"),
-        ],
-    )
-    def test_kuberays_schema_can_refuse_a_manifest(complaints, example, right, wrong, message):
-        text = (ROOT / "cluster" / "examples" / example).read_text()
-        assert message in " ".join(complaints(text.replace(right, wrong)))
+
+@pytest.mark.upstream
+@pytest.mark.parametrize("example", ["rayjob.yaml", "raycluster.yaml"])
+@pytest.mark.parametrize(
+    ("right", "wrong", "message"),
+    [
+        ("numOfHosts:", "numOfHost:", "'numOfHost' was unexpected"),
+        ("limits:", "limit:", "'limit' was unexpected"),
+        ("mode: token", "mode: tokens", "'tokens' is not one of"),
+        ('num-cpus: "0"', "num-cpus: 0", "0 is not of type 'string'"),
+    ],
+)
+def test_kuberays_schema_can_refuse_a_manifest(complaints, example, right, wrong, message):
+    text = (ROOT / "cluster" / "examples" / example).read_text()
+    assert message in " ".join(complaints(text.replace(right, wrong)))

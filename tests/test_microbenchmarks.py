@@ -4,9 +4,9 @@ import json
 
 import pytest
 import yaml
+from groups import UPSTREAM_FILES
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import ROOT
 from typer.testing import CliRunner
 
 from xrt.cli.main import app
@@ -344,15 +344,14 @@ SAMPLES = {
     "legacy/reduce_scatter_2d": (26, 32 * 8192 * 256 * 4, 0),
     "tpu7x/host_device": (30, 2**34, 0),
 }
-THEIR_FILES = ROOT.parent / "shared/data/microbenchmarks"
 
-if THEIR_FILES.is_dir():  # They are others' work, so they stay out of the project.
 
-    @pytest.mark.parametrize("name", SAMPLES)
-    def test_their_own_samples(name):
-        planned = describe_plan(load_config(THEIR_FILES / f"{name}.yaml"))
-        sizes = [
-            at.get("size") or at.get("total_size") or at["m"]
-            for at in (case["params"] for case in planned["cases"])
-        ]
-        assert (len(sizes), max(sizes), len(planned["skipped"])) == SAMPLES[name]
+@pytest.mark.upstream
+@pytest.mark.parametrize("name", SAMPLES)
+def test_their_own_samples(name):
+    planned = describe_plan(load_config(UPSTREAM_FILES / "microbenchmarks" / f"{name}.yaml"))
+    sizes = [
+        at.get("size") or at.get("total_size") or at["m"]
+        for at in (case["params"] for case in planned["cases"])
+    ]
+    assert (len(sizes), max(sizes), len(planned["skipped"])) == SAMPLES[name]

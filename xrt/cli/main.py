@@ -86,7 +86,11 @@ def plan(
     overrides: Overrides = None,
     as_json: AsJson = False,
     compiling: Annotated[
-        bool, typer.Option("--compile", help="Also put every program through the TPU compiler. Needs no TPU.")
+        bool,
+        typer.Option(
+            "--compile",
+            help="Also put every program through the TPU compiler. Needs the tpu extra, and no TPU.",
+        ),
     ] = False,
 ) -> None:
     """List a config's cases and their memory, without a pod.

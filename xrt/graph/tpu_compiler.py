@@ -18,6 +18,7 @@ Compiler = Callable[[str], str | None]
 @contextlib.contextmanager
 def asking(accelerator: str) -> Iterator[Compiler]:
     """Compiles for one device of that generation's smallest slice."""
+    absent.require_compiler()  # The first question comes inside the user's trace, which would get the blame.
     shape = hardware.slice_shapes(accelerator, hardware.generations()[accelerator].topologies[0])[0]
     running: list[Child] = []
     with contextlib.ExitStack() as stack:

@@ -23,13 +23,24 @@ _ENVIRONMENT = {
 _DETAIL_CHARACTERS = 300
 
 
+def has_compiler() -> bool:
+    return bool(importlib.util.find_spec("libtpu") or os.environ.get("TPU_LIBRARY_PATH"))
+
+
+def require_compiler() -> None:
+    if not has_compiler():
+        raise InputError(
+            "the TPU compiler comes with libtpu, which is not installed. "
+            "Install xrt's tpu extra: pip install '.[tpu]' in a clone"
+        )
+
+
 @contextlib.contextmanager
 def compiler_process(
     serve: str, shape: SliceShape, slices: int, variables: Mapping[str, str], seconds: float
 ) -> Iterator[Child]:
     """`serve` is first sent the shape and the count of slices."""
-    if not (importlib.util.find_spec("libtpu") or os.environ.get("TPU_LIBRARY_PATH")):
-        raise InputError("this needs the TPU compiler; install xrt with its tpu extra")
+    require_compiler()
     with tempfile.TemporaryDirectory(prefix="xrt-compile") as folder:
         variables = {**variables, **_ENVIRONMENT, "TPU_LOG_DIR": folder}
         child = Child("the compiler", serve, variables, Path(folder) / "compiler.log", seconds)
