@@ -37,8 +37,8 @@ class Executable:
     loaded: Any  # In the form that the client prefers.
     raw: LoadedExecutable
     launch: Launch
-    # What it was loaded from. On CPU, serialising a loaded executable silently leaves out its code.
-    serialized: bytes | None = None
+    # Kept since on CPU, serialising an executable that was loaded silently leaves out its code.
+    origin: Program | bytes
 
     @property
     def devices(self) -> tuple[Device, ...]:

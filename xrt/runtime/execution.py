@@ -3,7 +3,6 @@
 import threading
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from time import perf_counter
 from typing import Any, overload
 
@@ -82,10 +81,10 @@ class Execution(Transfers):
         self._check_executable(executable)
         if not isinstance(executable, Executable):
             raise ArgumentError("executable is of a DynamicProgram, which compiles as it goes")
-        if executable.serialized is not None:
-            return executable.serialized
+        if isinstance(executable.origin, bytes):
+            return executable.origin
         try:
-            code = self._serialize(executable.loaded)
+            code = self._serialize(executable.loaded, executable.origin)
         except jax.errors.JaxRuntimeError as error:
             hint = "on CPU, one that sorts can only be serialised before it first runs"
             raise ProgramError(f"executable cannot be serialised; {hint}: {error}") from error
@@ -100,9 +99,7 @@ class Execution(Transfers):
             loaded = self._deserialize(code, signature.devices)
         except jax.errors.JaxRuntimeError as error:
             raise ProgramError(f"serialized cannot be loaded here: {error}") from error
-        return replace(
-            self._executable(loaded, signature, outputs, needs_lapack), serialized=bytes(serialized)
-        )
+        return self._executable(bytes(serialized), loaded, signature, outputs, needs_lapack)
 
     @abstractmethod
     def _compile(self, program: Program) -> Any:
@@ -115,7 +112,7 @@ class Execution(Transfers):
     def _caller(self, loaded: Any, outputs: Sequence[ArrayType]) -> Call: ...
 
     @abstractmethod
-    def _serialize(self, loaded: Any) -> object: ...
+    def _serialize(self, loaded: Any, program: Program) -> object: ...
 
     @abstractmethod
     def _deserialize(self, code: Any, devices: Sequence[Device]) -> Any: ...
@@ -145,17 +142,22 @@ class Execution(Transfers):
         except (jax.errors.JaxRuntimeError, ValueError) as error:
             raise ProgramError(f"the compiler refused program: {error}") from error
         outputs = checks.output_types(program, self._raw(loaded))
-        executable = self._executable(loaded, program.signature, outputs, needs_lapack)
+        executable = self._executable(program, loaded, program.signature, outputs, needs_lapack)
         self.metrics.add(compiles=1, compile_seconds=perf_counter() - began)
         return executable
 
     def _executable(
-        self, loaded: Any, signature: Signature, outputs: tuple[ArrayType, ...], needs_lapack: bool
+        self,
+        origin: Program | bytes,
+        loaded: Any,
+        signature: Signature,
+        outputs: tuple[ArrayType, ...],
+        needs_lapack: bool,
     ) -> Executable:
         launch = make_launch(self._caller(loaded, outputs), signature, outputs, self.metrics)
         if len(processes := sorted({device.process_index for device in signature.devices})) > 1:
             launch = LEDGER.counted(launch, tuple(processes), self.metrics)
-        return Executable(self, signature, outputs, needs_lapack, loaded, self._raw(loaded), launch)
+        return Executable(self, signature, outputs, needs_lapack, loaded, self._raw(loaded), launch, origin)
 
     def _check_executable(self, executable: object) -> None:
         if not isinstance(executable, Executable | DynamicExecutable):

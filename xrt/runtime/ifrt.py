@@ -14,6 +14,7 @@ from xrt.runtime.data import ArrayType
 from xrt.runtime.errors import ProgramError
 from xrt.runtime.launch import Call
 from xrt.runtime.program import Program
+from xrt.runtime.serialization import may_lack_code
 from xrt.runtime.transfers import assembled, put_each
 from xrt.runtime.unstable import Device, LoadedExecutable
 
@@ -45,8 +46,8 @@ class IfrtClient(ComputationClient):
     def _caller(self, loaded: Compiled, outputs: Sequence[ArrayType]) -> Call:
         return Call("function({})", {"function": unstable.compiled_call(loaded)})
 
-    def _serialize(self, loaded: Compiled) -> object:
-        if jax.config.values["jax_compilation_cache_dir"] and self._raw(loaded).client.platform == "cpu":
+    def _serialize(self, loaded: Compiled, program: Program) -> object:
+        if may_lack_code(self._raw(loaded)):
             raise ProgramError(
                 "executable may come from jax_compilation_cache_dir, and on CPU would then serialise "
                 "without its code; unset that, or use the pjrt client"

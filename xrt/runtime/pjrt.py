@@ -10,6 +10,7 @@ from xrt.runtime.client import ComputationClient
 from xrt.runtime.data import ArrayType
 from xrt.runtime.launch import Call
 from xrt.runtime.program import Program
+from xrt.runtime.serialization import may_lack_code
 from xrt.runtime.transfers import assembled, put_each
 from xrt.runtime.unstable import Device, LoadedExecutable
 
@@ -48,9 +49,10 @@ class PjrtClient(ComputationClient):
     def _whole(self, storage: Buffers) -> jax.Array:
         return storage.packed
 
-    def _compile(self, program: Program) -> LoadedExecutable:
-        signature, free = program.signature, [sharding is None for sharding in program.out_shardings]
-        return unstable.compile_stablehlo(program.bytecode(), signature.devices, len(signature.inputs), free)
+    def _compile(self, program: Program, *, cached: bool = True) -> LoadedExecutable:
+        devices, arguments = program.signature.devices, len(program.signature.inputs)
+        free = [sharding is None for sharding in program.out_shardings]
+        return unstable.compile_stablehlo(program.bytecode(), devices, arguments, free, cached=cached)
 
     def _raw(self, loaded: LoadedExecutable) -> LoadedExecutable:
         return loaded
@@ -59,8 +61,8 @@ class PjrtClient(ComputationClient):
         names = unstable.raw_call_names(loaded, [output.spec for output in outputs])
         return Call(unstable.RAW_CALL, names, box=Buffers)
 
-    def _serialize(self, loaded: LoadedExecutable) -> object:
-        return loaded.serialize()
+    def _serialize(self, loaded: LoadedExecutable, program: Program) -> object:
+        return (self._compile(program, cached=False) if may_lack_code(loaded) else loaded).serialize()
 
     def _deserialize(self, code: bytes, devices: Sequence[Device]) -> LoadedExecutable:
         return unstable.load_executable(code, devices)

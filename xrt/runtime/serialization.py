@@ -10,7 +10,7 @@ import jax
 import jaxlib.version
 
 from xrt.runtime.errors import ProgramError
-from xrt.runtime.unstable import Device
+from xrt.runtime.unstable import Device, LoadedExecutable
 
 _FORMAT = b"xrt executable 1"
 
@@ -61,3 +61,8 @@ def _setting(client: str, device: Device) -> dict[str, str]:
         "jaxlib": jaxlib.version.__version__,
         "runtime": device.client.platform_version,
     }
+
+
+def may_lack_code(loaded: LoadedExecutable) -> bool:
+    """On CPU, an executable from JAX's compilation cache serialises without its code."""
+    return bool(jax.config.values["jax_compilation_cache_dir"]) and loaded.client.platform == "cpu"

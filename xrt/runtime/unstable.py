@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, cast
 import jax
 import jax.extend.backend
 import numpy as np
-from jax._src import config, core, distributed, xla_bridge
+from jax._src import compiler, config, core, distributed, xla_bridge
 from jax._src.interpreters import pxla
 from jax._src.lax import linalg
 from jax._src.lib import _jax, xla_client
@@ -152,9 +152,9 @@ def load_lapack() -> None:
 
 
 def compile_stablehlo(
-    module: bytes, devices: Sequence[Device], arguments: int, free_outputs: Sequence[bool]
+    module: bytes, devices: Sequence[Device], arguments: int, free_outputs: Sequence[bool], *, cached: bool
 ) -> LoadedExecutable:
-    """The compiler chooses the sharding of the free outputs."""
+    """The compiler chooses the sharding of the free outputs. `cached` allows JAX's compilation cache."""
     backend = devices[0].client
     options = jax.extend.backend.get_compile_options(
         num_replicas=1,
@@ -167,9 +167,10 @@ def compile_stablehlo(
         backend.platform == "tpu" and arguments > _MOST_UNTUPLED_ARGUMENTS_ON_TPU
     )
     with mlir.make_ir_context():
-        return backend.compile_and_load(
-            ir.Module.parse(module), xla_client.DeviceList(tuple(devices)), options
-        )
+        parsed, listed = ir.Module.parse(module), xla_client.DeviceList(tuple(devices))
+        if cached:
+            return compiler.compile_or_get_cached(backend, parsed, np.array(devices), options, (), listed)
+        return backend.compile_and_load(parsed, listed, options)
 
 
 def compile_only(module: str, device: Device) -> None:
