@@ -3,10 +3,13 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: run test lint setup
+.PHONY: run quick test lint setup
 
 run: $(VENV)/.installed
 	$(BIN)/xrt run smoke $(ARGS)
+
+quick: lint
+	$(BIN)/python -m pytest --numprocesses=2 --dist=worksteal --quiet -m 'not processes' $(ARGS)
 
 test: setup
 	$(BIN)/python -m pytest --numprocesses=2 $(ARGS)

@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from pyarrow import fs
-from support import ROOT, wait_until
+from support import ROOT, free_ports, wait_until
 
 HOST = "127.0.0.1"
 BUCKETS = ("runs", "whole")
@@ -26,11 +26,6 @@ _NO_WEED = (
     "these tests need SeaweedFS's `weed` on PATH, or in .venv-seaweedfs. Install it with\n"
     f'micromamba create -y -p "{ROOT}/.venv-seaweedfs" -c conda-forge seaweedfs'
 )
-
-
-def free_ports(count):
-    with contextlib.ExitStack() as stack:
-        return [stack.enter_context(socket.create_server((HOST, 0))).getsockname()[1] for _ in range(count)]
 
 
 @dataclass

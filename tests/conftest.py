@@ -1,4 +1,6 @@
+import gc
 import os
+import sys
 
 import jax
 import pytest
@@ -11,11 +13,18 @@ for name in (
     "XRT_STATIC_DISPATCH_BACKENDS",
     "FORCE_COLOR",
     "COLUMNS",
+    "JAX_COMPILATION_CACHE_DIR",
+    "PYTHONDONTWRITEBYTECODE",  # Hundreds of processes would each compile xrt's source.
 ):
     os.environ.pop(name, None)
 os.environ.update(JAX_PLATFORMS="cpu", TPU_SKIP_MDS_QUERY="1")
+sys.dont_write_bytecode = False
 jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", 4)
 
 pytest.register_assert_rewrite("benches", "buckets", "contract", "faults", "support")
-pytest_plugins = ["groups"]
+pytest_plugins = ["compiling", "groups", "processes"]
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Each full collection would go through all that JAX and Ray imported.

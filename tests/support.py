@@ -1,7 +1,11 @@
 """Helpers that several test files share."""
 
 import contextlib
+import errno
+import itertools
 import json
+import random
+import socket
 import subprocess
 import sys
 import time
@@ -48,6 +52,16 @@ def started(command, **options):
             yield process
         finally:
             process.terminate()
+
+
+def free_ports(count):
+    """From below the range that Linux hands out, so that no other process is given one before it is used."""
+
+    def is_free(port):
+        with socket.socket() as probe:
+            return probe.connect_ex(("127.0.0.1", port)) == errno.ECONNREFUSED
+
+    return list(itertools.islice(filter(is_free, random.sample(range(20000, 32768), 1000)), count))
 
 
 def last_line(output):
@@ -136,11 +150,12 @@ def assert_each_row_once(run, folder=None, files=None):
     assert len({tuple(sample.values()) for sample in samples}) == len(samples)
 
 
-def until_struck(folder, *overrides):
-    """A command whose hosts run collectives until their gang is replaced, and then one last case."""
+def until_struck(folder, *overrides, strikes=1):
+    """A command whose hosts run collectives until `strikes` gangs are replaced, and then one last case."""
+    busy = {"kind": "collective", "size": "4KiB", "runs": 20}
     stages = {
         "first": {"kind": "host_device", "size": "4KiB"},
-        "busy": {"kind": "collective", "size": "4KiB", "runs": 20},
+        **{f"busy{strike}": busy for strike in range(strikes)},
         "last": {"kind": "spmd", "check": "psum"},
     }
     given = f"pipeline={ROOT}/tests/until_struck.py", f"stages={json.dumps(stages)}", f"out={folder}"
@@ -150,6 +165,21 @@ def until_struck(folder, *overrides):
 def await_first_case(folder, process):
     wait_until(lambda: list(folder.glob("cases/case-*")) or process.poll() is not None, "a stored case")
     return load_run(folder)
+
+
+def await_collectives(folder, process, attempt):
+    """Gives the process ids of that attempt's hosts, once they have stored a case of `until_struck`."""
+    seen = set()
+
+    def is_busy():
+        assert process.poll() is None, process.communicate()
+        new = set(folder.glob("cases/case-*")) - seen
+        seen.update(new)
+        rows = (row for part in new for row in pq.read_table(part).to_pylist())
+        return any((row["kind"], row["attempt"]) == ("collective", attempt) for row in rows)
+
+    wait_until(is_busy, f"the collectives of attempt {attempt}")
+    return [row["pid"] for row in load_run(folder).hosts.to_pylist() if row["attempt"] == attempt]
 
 
 def new_store(folder):

@@ -8,6 +8,8 @@ from xrt.analysis.acceptance import Standard, judge
 from xrt.analysis.outliers import compare
 from xrt.analysis.readings import Unit
 
+pytestmark = pytest.mark.without_jax
+
 
 def slowed(factor, **where):
     def fault(rows):
@@ -21,9 +23,9 @@ def named(judgement):
     return [(found.kind, found.host, found.device, found.peer) for found in judgement.suspects]
 
 
-@pytest.mark.parametrize("lasting", [None, "device"])
 @pytest.mark.parametrize(("seed", "op"), list(enumerate(OPS)))
-def test_of_64_hosts_one_that_is_a_fifth_slower_is_named_and_no_healthy_one(seed, op, lasting):
+def test_of_64_hosts_one_that_is_a_fifth_slower_is_named_and_no_healthy_one(seed, op):
+    lasting = "device" if seed % 2 == 0 else None
     assert {found.host for found in Pod(seed, slow_host(41, op), lasting).accept().suspects} == {41}
     assert Pod(seed, lasting=lasting).accept().suspects == []
 

@@ -202,6 +202,7 @@ def test_compiling_without_libtpu_names_the_extra(no_libtpu):
         xrt.compile(lambda x: x + 1, compiler="v6e")(1.0)
 
 
+@pytest.mark.processes
 def test_a_missing_libtpu_is_not_blamed_on_the_users_function(no_libtpu, tmp_path, monkeypatch):
     (tmp_path / "sitecustomize.py").write_text("import sys; sys.modules['libtpu'] = None")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))

@@ -14,6 +14,8 @@ from xrt.pod.pulse import Pulse
 from xrt.pod.watchdog import Alarm, Watchdog
 from xrt.runtime.activity import COLLECTIVE, COMPILING, MEETING, WORKING, look
 
+pytestmark = pytest.mark.without_jax
+
 HOSTS = range(3)
 NAMES = {host: f"host {host}" for host in HOSTS}
 RAISED = Failure("ZeroDivisionError: division by zero", "Traceback: ...")

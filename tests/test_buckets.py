@@ -40,7 +40,7 @@ MANY_PARTS = bytes(range(256)) * 100_000
 
 
 @pytest.fixture(scope="module")
-def seaweedfs(tmp_path_factory):
+def seaweedfs(processes, tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         buckets.confine(patch)
         with buckets.seaweedfs(tmp_path_factory.mktemp("seaweedfs")) as running:
@@ -481,7 +481,7 @@ def test_a_key_with_too_few_rights_is_found_before_any_host(server, place, no_ho
 def test_nothing_listening(server, no_hosts, monkeypatch, start):
     monkeypatch.setenv("XRT_STORE_PATIENCE", str(10 * support.PATIENCE))
     monkeypatch.setattr(retries, "_FIRST_CONTACT_SECONDS", 1)
-    (port,) = buckets.free_ports(1)
+    (port,) = support.free_ports(1)
     ended = command("run", "smoke", f"out={start}{Endpoint(port).uri('runs/a', '').removeprefix('s3://')}")
     assert (ended.exit_code, "Could not connect to server" in ended.stderr) == (2, True), ended.stderr
 

@@ -28,7 +28,7 @@ ONCE = {"runs": 1, "warmup": 0}
 
 
 @pytest.fixture(scope="module")
-def pod(tmp_path_factory):
+def pod(processes, optimized, tmp_path_factory):
     shape = "pod.hosts=3", "pod.devices_per_host=4", "pod.process_ids=[2,0,1]"
     with live_gang(tmp_path_factory.mktemp("pod"), *shape, config="validate") as live:
         yield live
@@ -231,6 +231,7 @@ def reshard_between_coprime_sides():
         assert client.transfer_from_device(shard).tolist() == whole[:, at : at + 1].tolist()
 
 
+@pytest.mark.processes
 def test_the_client_avoids_a_reshard_that_aborts_jax_0_12():
     script = "import test_checks; test_checks.reshard_between_coprime_sides()"
     env = {**os.environ, "JAX_NUM_CPU_DEVICES": "12"}

@@ -18,7 +18,7 @@ SHORT = [f"stages.resnet50.{setting}" for setting in ("image_size=32", "runs=1",
 
 
 @pytest.fixture(scope="module")
-def ran(tmp_path_factory):
+def ran(processes, tmp_path_factory):
     out = tmp_path_factory.mktemp("clients") / "run"
     process = finish([*XRT, "run", "clients", f"out={out}", "pod.process_ids=[1,0]", *SHORT, EXACT])
     assert process.returncode == 0, process.stdout + process.stderr

@@ -1,5 +1,6 @@
 """The statistics of `xrt compare`, on figures worked by hand and on seeded noise."""
 
+import functools
 import math
 
 import numpy as np
@@ -11,6 +12,8 @@ from xrt.analysis import comparison_noise as noise
 from xrt.analysis.comparison_levels import COLUMNS, Level, measure
 from xrt.analysis.readings import Unit
 from xrt.results.tables import SCHEMAS
+
+pytestmark = pytest.mark.without_jax
 
 TRIALS = 100
 
@@ -90,12 +93,18 @@ def generated(random, cases=12, devices=4, runs=20, of_run=0.004, of_case=0.01, 
     return random.normal(0, of_run) + random.normal(0, of_case, (cases, 1, 1)) + shared + own
 
 
-def compared(bounds=noise.TPU, slow=np.s_[:0], factor=1, trials=TRIALS, **shape):
+@functools.cache
+def drawn(trials, **shape):
+    """For each trial, a run as measured and the samples of another like it. Most tests share them."""
     random = np.random.default_rng(1)
-    for _ in range(trials):
-        base, new = generated(random, **shape), generated(random, **shape)
+    return [(measured(generated(random, **shape)), generated(random, **shape)) for _ in range(trials)]
+
+
+def compared(bounds=noise.TPU, slow=np.s_[:0], factor=1, trials=TRIALS, **shape):
+    for base, like in drawn(trials, **shape):
+        new = like.copy()
         new[slow] += np.log(factor)
-        sides = list(zip(measured(base), measured(new), strict=True))
+        sides = list(zip(base, measured(new), strict=True))
         yield noise.ratios(
             [([before.typical], [after.typical]) for before, after in sides],
             [([before.slowest], [after.slowest]) for before, after in sides],

@@ -4,13 +4,16 @@ from support import live_gang, on_hosts
 
 
 @pytest.fixture(scope="module")
-def gang(tmp_path_factory):
+def gang(processes, tmp_path_factory):
     with live_gang(tmp_path_factory.mktemp("gang") / "run", "pod.process_ids=[1,0]") as (gang, _):
         yield gang
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize("promise", contract.PROMISES)
-def test_in_one_process(promise):
+def test_in_one_process(promise, request):
+    if "serialization" in promise:
+        request.getfixturevalue("uncached")
     assert contract.on_both_clients(promise) == 1
 
 

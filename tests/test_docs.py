@@ -96,6 +96,7 @@ def test_the_runtime_examples_run(monkeypatch, use_ifrt):
     assert scope["centred"].shape == (3,)
 
 
+@pytest.mark.processes
 def test_the_graph_and_dispatch_examples_run():
     for page in ("graphs.md", "dispatch.md"):
         ended = finish([sys.executable, "-c", "".join(examples(page, "python"))])
@@ -109,6 +110,7 @@ def test_the_counters_are_documented_as_they_are():
     assert set(listed) == set(xrt.get_client().metrics.snapshot())
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize(
     "line",
     "".join(

@@ -9,39 +9,54 @@ import xrt
 
 FEW = {"size": "64KiB", "runs": 3, "warmup": 0}
 STAGES = {"host_device": FEW, "collective": FEW}
+EACH_IN_TURN = """
+def pipeline(flow):
+    flow.run("host_device")
+    for turn, kind in enumerate(flow.stages[1:], start=1):
+        vars(flow.config.drill).update(kind=kind, stage=kind, times=turn)
+        flow.run(kind)
+"""
 
 
-def drill(tmp_path, kind, *overrides):
-    aim = f"drill.kind={kind}", "drill.host=1", "drill.stage=collective"
-    run = xrt.run("smoke", [f"stages={json.dumps(STAGES)}", f"out={tmp_path}", *aim, *overrides])
-    assert (run.drill, "drill" in column(run.events, "name")) == (kind, True)
+def drills(folder, kinds, *overrides):
+    """A config names one drill. This run has a stage for each, which spares a gang for each."""
+    (folder / "each.py").write_text(EACH_IN_TURN)
+    stages = {"host_device": FEW} | {kind: {"kind": "collective", **FEW} for kind in kinds}
+    given = f"pipeline={folder}/each.py", f"stages={json.dumps(stages)}", f"out={folder}/run"
+    first = f"drill={{kind: {kinds[0]}, host: 1, stage: {kinds[0]}}}"
+    run = xrt.run("smoke", [*given, first, "retry.backoff=0", *overrides])
+    assert run.drill == kinds[0]
+    assert [at["stage"] for at in run.events.to_pylist() if at["name"] == "drill"] == kinds
     return run
 
 
-@pytest.mark.parametrize(
-    ("kind", "limit", "found", "words"),
-    [
-        ("kill", [], "lost_host", "its process was killed"),
-        ("freeze", ["timeouts.heartbeat=5"], "hung_host", "its process is stopped"),
-        ("stall", ["timeouts.stall=8"], "hung_host", "in _strike"),
-        ("raise", [], "crashed_host", "RuntimeError: a drill raised this"),
-    ],
-)
-def test_a_drill_that_costs_a_gang_is_blamed_and_got_over(tmp_path, kind, limit, found, words):
-    run = drill(tmp_path, kind, *limit)
-    assert (run.status, verdicts(run), column(run.cases, "attempt")) == ("passed", [(found, 1)], [1, 2])
-    assert words in column(run.findings, "message")[0]
+@pytest.mark.processes
+def test_each_drill_that_costs_a_gang_is_blamed_and_got_over(tmp_path):
+    expected = {
+        "kill": ("lost_host", "its process was killed"),
+        "freeze": ("hung_host", "its process is stopped"),
+        "stall": ("hung_host", "in _strike"),
+        "raise": ("crashed_host", "RuntimeError: a drill raised this"),
+    }
+    run = drills(tmp_path, list(expected), "timeouts.heartbeat=5", "timeouts.stall=8")
+    assert (run.status, column(run.cases, "attempt")) == ("passed", [1, 2, 3, 4, 5])
+    assert verdicts(run) == [(found, 1) for found, _ in expected.values()]
+    for message, (_, words) in zip(column(run.findings, "message"), expected.values(), strict=True):
+        assert words in message
     assert_each_row_once(run)
 
 
-@pytest.mark.parametrize(("kind", "found"), [("corrupt", "wrong_result"), ("diverge", "diverged")])
-def test_a_wrong_host_fails_the_run_and_is_not_tried_again(tmp_path, kind, found):
-    run = drill(tmp_path, kind, "pod.hosts=3")
-    assert (run.status, set(verdicts(run))) == ("failed", {(found, 1)})
-    assert (column(run.cases, "status"), set(column(run.hosts, "attempt"))) == (["passed", "failed"], {1})
-    assert column(xrt.resume(tmp_path).cases, "status") == ["passed", "failed"]
+@pytest.mark.processes
+def test_a_wrong_host_fails_the_run_and_is_not_tried_again(tmp_path):
+    run = drills(tmp_path, ["corrupt", "diverge"], "pod.hosts=3")
+    found = {(at["stage"], at["kind"], at["host"]) for at in run.findings.to_pylist()}
+    assert (run.status, found) == ("failed", {("corrupt", "wrong_result", 1), ("diverge", "diverged", 1)})
+    assert set(column(run.hosts, "attempt")) == {1}
+    for cases in (run.cases, xrt.resume(run.out).cases):
+        assert column(cases, "status") == ["passed", "failed", "failed"]
 
 
+@pytest.mark.processes
 def test_acceptance_measures_a_slow_host_again_and_then_names_it(tmp_path):
     aim = "drill.kind=slow", "drill.host=2", "drill.stage=host_device", "drill.delay=0.5"
     stages = {"host_device": FEW | {"direction": "h2d"}}
@@ -61,6 +76,7 @@ def test_acceptance_measures_a_slow_host_again_and_then_names_it(tmp_path):
         xrt.run("accept", [f"accept.baseline={tmp_path}"])
 
 
+@pytest.mark.processes
 def test_the_shipped_acceptance_runs_whole_and_does_not_judge_two_hosts(tmp_path):
     run = xrt.run("accept", [f"out={tmp_path}/first"])
     assert (run.status, set(verdicts(run))) == ("passed", {("too_few_peers", None)})

@@ -8,7 +8,7 @@ from support import ROOT, XRT, documented, finish
 
 
 @pytest.fixture(scope="module")
-def explain(tmp_path_factory):
+def explain(processes, tmp_path_factory):
     folder = tmp_path_factory.mktemp("explain")
     (folder / "spectral.py").write_text(documented("graphs.md", "python"))
     return lambda *arguments, cwd=folder: finish([*XRT, "explain", *arguments], cwd=cwd)

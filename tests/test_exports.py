@@ -56,7 +56,7 @@ def tracks(run, tmp_path):
 
 
 @pytest.fixture(scope="module")
-def skewed(tmp_path_factory):
+def skewed(processes, tmp_path_factory):
     """A real run in which host 1's clock is an hour ahead."""
 
     def wind_on():

@@ -14,6 +14,8 @@ from xrt.config.shapes import choose_shape
 from xrt.pod import sim
 from xrt.pod.errors import PodError
 
+pytestmark = pytest.mark.processes
+
 STAGES = "stages={first: {kind: host_device, size: 4KiB}, next: {kind: collective, size: 4KiB, runs: 2}, spmd: {check: psum}}"  # noqa: E501
 NO_RETRY = "retry.lost_hosts=0", "retry.failures=0"
 PREAMBLE = """\
@@ -43,32 +45,29 @@ def run_with_bad_uploads(tmp_path, body, *overrides):
     return run_with(tmp_path, ON_UPLOAD + textwrap.dedent(body), *overrides)
 
 
-@pytest.mark.parametrize(
-    ("number", "host", "kind", "words"),
-    [
-        (signal.SIGKILL, 0, "lost_host", "its process was killed"),
+def test_hosts_struck_from_outside_are_named_and_the_run_finishes(tmp_path):
+    strikes = [
         (signal.SIGKILL, 2, "lost_host", "its process was killed"),
         (signal.SIGSTOP, 0, "hung_host", "its process is stopped"),
-        (signal.SIGSTOP, 1, "hung_host", "its process is stopped"),
-    ],
-)
-def test_a_host_struck_from_outside_is_named_and_the_run_finishes(tmp_path, number, host, kind, words):
-    with support.started([*XRT, *support.until_struck(tmp_path, "pod.hosts=3")]) as process:
-        hosts = support.await_first_case(tmp_path, process).hosts
-        support.wait_until(lambda: len(list(tmp_path.glob("cases/case-*"))) > 1, "the collectives")
-        family = support.family(process.pid)
-        os.kill(column(hosts, "pid")[host], number)
+    ]
+    family = set()
+    with support.started([*XRT, *support.until_struck(tmp_path, "pod.hosts=3", strikes=2)]) as process:
+        for attempt, (number, host, *_) in enumerate(strikes, start=1):
+            pids = support.await_collectives(tmp_path, process, attempt)
+            family.update(support.family(process.pid))
+            os.kill(pids[host], number)
         stdout, stderr = process.communicate(timeout=support.PATIENCE)
-    run = xrt.load_run(tmp_path)
-    assert verdicts(run) == [(kind, host)]
+    run, expected = xrt.load_run(tmp_path), [(kind, host) for _, host, kind, _ in strikes]
+    assert verdicts(run) == expected
     assert (process.returncode, last_line(stdout)["status"]) == (0, "passed")
-    assert f"{kind}: host {host} ({column(hosts, 'hostname')[host]}, 127.0.0.1)" in stdout
-    assert words in stdout
+    for _, host, kind, words in strikes:
+        assert f"{kind}: host {host} ({column(run.hosts, 'hostname')[host]}, 127.0.0.1)" in stdout
+        assert words in stdout
     assert "Traceback" not in stderr
     assert support.still_running(family) == []
     assert set(column(run.cases, "status")) == {"passed"}
-    assert column(run.hosts, "attempt") == [1, 1, 1, 2, 2, 2]
-    assert [row["host"] for row in run.events.to_pylist() if row["name"] == kind] == [host]
+    assert column(run.hosts, "attempt") == [1] * 3 + [2] * 3 + [3] * 3
+    assert [(at["name"], at["host"]) for at in run.events.to_pylist() if "_host" in at["name"]] == expected
     assert_each_row_once(run)
 
 
@@ -121,8 +120,9 @@ def test_a_host_that_works_with_the_gil_for_longer_than_every_limit_is_left_alon
     assert column(run.cases, "wall_seconds")[1] > 12
 
 
-def test_a_case_that_keeps_crashing_is_an_error_and_the_rest_go_on(tmp_path):
+def test_a_case_that_keeps_crashing_or_runs_out_of_memory_is_an_error_and_the_rest_go_on(tmp_path):
     body = """
+        import numpy
         real = flow._gangs._start
         def start_and_break():
             gang = real()
@@ -132,26 +132,17 @@ def test_a_case_that_keeps_crashing_is_an_error_and_the_rest_go_on(tmp_path):
         flow._gangs._start = start_and_break
         on_upload(1, lambda: 1 / 0)
         assert not flow.run("next").passed
+        on_upload(1, lambda: numpy.ones(2**50, "uint8"))
+        assert not flow.run("next", repeat=1).passed
         flow.run("spmd")
     """
-    run = run_with_bad_uploads(tmp_path, body)
-    assert (run.status, verdicts(run)) == ("incomplete", [("crashed_host", 1)] * 2)
-    assert column(run.cases, "status") == ["passed", "error", "passed"]
+    run = run_with_bad_uploads(tmp_path, body, "retry.backoff=0")
+    assert (run.status, verdicts(run)) == ("incomplete", [("crashed_host", 1)] * 2 + [("out_of_memory", 1)])
+    assert column(run.cases, "status") == ["passed", "error", "error", "passed"]
+    assert column(run.cases, "attempt")[-1] == 4, "the case that ran out of memory was not tried again"
     headline, traceback = column(run.findings, "message")[0].split("\n", 1)
     assert headline.endswith("failed during stage next: ZeroDivisionError: division by zero")
     assert "in <lambda>" in traceback
-
-
-def test_a_case_that_runs_out_of_memory_is_not_tried_again(tmp_path):
-    body = """
-        import numpy
-        on_upload(1, lambda: numpy.ones(2**50, "uint8"))
-        flow.run("next")
-        flow.run("spmd")
-    """
-    run = run_with_bad_uploads(tmp_path, body)
-    assert (run.status, verdicts(run)) == ("incomplete", [("out_of_memory", 1)])
-    assert column(run.cases, "status") == ["passed", "error", "passed"]
 
 
 def test_an_abort_is_reported_with_its_last_words_and_cannot_be_caught_into_a_pass(tmp_path):

@@ -15,6 +15,7 @@ def contact(folder, *overrides):
     return ended, {line[14:].partition(":")[0]: line[:14].strip() for line in lines}
 
 
+@pytest.mark.processes
 def test_every_assumption_is_tried_and_the_kill_comes_last(tmp_path):
     ended, outcomes = contact(tmp_path)
     assert ended.returncode == 0, ended.stdout
@@ -26,13 +27,14 @@ def test_every_assumption_is_tried_and_the_kill_comes_last(tmp_path):
     assert {at["hosts"] for at in run.cases.to_pylist() if at["stage"] == "sub_meshes"} == {1, 2}
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize(
     "fault", [["drill.kind=corrupt"], ["drill.kind=stall", "drill.times=9", "timeouts.stall=8"]]
 )
 def test_an_assumption_that_fails_is_named_and_the_rest_go_on(tmp_path, fault):
     stages = load_config("first_contact").stages
     few = json.dumps({name: stages[name] for name in ("pinned", "traces", "restart")})
-    ended, outcomes = contact(tmp_path, f"stages={few}", "drill.stage=pinned", *fault)
+    ended, outcomes = contact(tmp_path, f"stages={few}", "drill.stage=pinned", "pod.hosts=1", *fault)
     assert (ended.returncode, outcomes) == (1, {"pinned": "FAILED", "traces": "held", "restart": "not tried"})
 
 

@@ -3,6 +3,8 @@ import pytest
 import xrt
 from xrt.config.flags import load_flag_sets, merged
 
+pytestmark = pytest.mark.without_jax
+
 
 def test_a_later_set_wins_flag_by_flag_and_the_users_own_win_over_all(tmp_path):
     (tmp_path / "a.yaml").write_text("XLA_FLAGS: [--one=1, --two=1, --three]\nSIZE: 1\nSWITCH: true")

@@ -20,7 +20,7 @@ ONCE = {"runs": 1, "warmup": 0}
 
 
 @pytest.fixture(scope="module")
-def pod(tmp_path_factory):
+def pod(processes, tmp_path_factory):
     with live_gang(tmp_path_factory.mktemp("pod"), "pod.hosts=3", "pod.process_ids=[2,0,1]", STATIC) as live:
         yield live
 

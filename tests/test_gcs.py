@@ -11,12 +11,12 @@ from support import XRT, column, finish, wait_until
 import xrt
 from xrt.results.folder import Folder
 
+pytestmark = pytest.mark.processes
+
 
 @pytest.fixture
 def uri(tmp_path):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
+    (port,) = support.free_ports(1)
 
     def listens():
         with socket.socket() as probe:

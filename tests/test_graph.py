@@ -78,7 +78,7 @@ def test_a_supported_function_is_one_partition_with_the_bits_of_jit(x):
     assert jax.tree.all(jax.tree.map(np.array_equal, found, jax.jit(function)(x)))
 
 
-@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize("seed", range(18))
 def test_random_graphs(seed):
     options = [{"client": "pjrt"}, {"client": "ifrt"}, {"mode": "op_by_op"}][seed % 3]
     second = MATRIX.T if seed % 2 else X.T

@@ -8,6 +8,8 @@ import pytest
 from groups import GROUPS
 from support import ROOT, finish
 
+pytestmark = pytest.mark.without_jax
+
 SUITE = "import pytest\ndef test_plain(): pass\n" + "".join(
     f"@pytest.mark.{name}\ndef test_{name}(): pass\n" for name in GROUPS
 )
@@ -23,7 +25,7 @@ pytest_plugins = ["groups"]
 
 
 @pytest.fixture
-def run(tmp_path, monkeypatch):
+def run(processes, tmp_path, monkeypatch):
     def outcomes(*options, is_equipped):
         (tmp_path / "conftest.py").write_text(MACHINE.format(is_equipped=is_equipped))
         (tmp_path / "test_suite.py").write_text(SUITE)

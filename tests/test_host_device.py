@@ -341,9 +341,11 @@ print(held("{size}") - before)
     return int(finish([sys.executable, "-c", script], cwd=ROOT / "tests", env=env).stdout)
 
 
+@pytest.mark.processes
 def test_a_case_gives_its_chunks_back():
     assert kept_after("256MiB", devices=1, strategy="pipelined", chunk_size="1MiB") < 128 * 2**20
 
 
+@pytest.mark.processes
 def test_a_cpu_host_keeps_little_however_many_threads_held_chunks():
     assert kept_after("128MiB", os.environ | ON_CPU, strategy="chunked", chunk_size="16MiB") < 256 * 2**20

@@ -6,7 +6,10 @@ import sysconfig
 import venv
 import zipfile
 
+import pytest
 from support import ROOT, finish, last_line
+
+pytestmark = pytest.mark.processes
 
 PIP = [sys.executable, "-m", "pip"]
 OFFLINE = ["--no-deps", "--no-index", "--no-build-isolation", "--no-cache-dir"]
@@ -56,4 +59,5 @@ def test_a_git_url_runs_smoke(tmp_path):
     for arguments in (["init"], ["add", "."], ["commit", "-m", "All"]):
         succeed([*git, *arguments], cwd=repository)
     programs = install(tmp_path, f"git+{repository.as_uri()}")
-    assert last_line(succeed([programs / "xrt", "run", "smoke"], cwd=tmp_path))["status"] == "passed"
+    command = [programs / "xrt", "run", "smoke", "pod.hosts=1"]
+    assert last_line(succeed(command, cwd=tmp_path))["status"] == "passed"

@@ -15,9 +15,11 @@ from support import ROOT, SMOKE_CASES, XRT, column, last_line
 import xrt
 from xrt.results.tables import SCHEMAS
 
+pytestmark = pytest.mark.processes
+
 
 @pytest.fixture(scope="module")
-def smoke(tmp_path_factory):
+def smoke(optimized, tmp_path_factory):
     folder, home = tmp_path_factory.mktemp("smoke"), tmp_path_factory.mktemp("home")
     variables, dialled = support.watch_connections(tmp_path_factory.mktemp("watch"))
     seen, listening = set(), set()

@@ -159,6 +159,7 @@ def test_kuberay_asks_for_the_slices_hosts_and_chips(row, slices):
     )
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize("accelerator", ["v5e", "v6e"])
 def test_a_2x4_slice_can_be_two_hosts(accelerator):
     job = written(*JOB, *shaped(accelerator, "2x4", 3), "--chips-per-host", 4)
@@ -204,6 +205,7 @@ def test_the_launcher_takes_the_clouds_flags():
     assert (node["schedulingConfig"], node["runtimeVersion"]) == ({"spot": True}, "1.5")
 
 
+@pytest.mark.processes
 def test_the_launcher_inherits_no_command_and_never_stops_ray():
     own, config = written(*GCE), launched(*GCE)
     commands = {line for key in config if key.endswith("_commands") for line in config[key]}
@@ -228,6 +230,7 @@ def test_rays_schema_can_refuse_a_launcher_file():
         validate_config(prepare_config(misspelt))
 
 
+@pytest.mark.processes
 def test_the_mounted_files_make_a_wheel_that_writes_the_examples(tmp_path):
     for remote, local in written(*GCE)["file_mounts"].items():
         target = tmp_path / remote.removeprefix("~/")
@@ -253,6 +256,7 @@ def test_the_examples_are_what_the_page_says_writes_them(tmp_path):
     assert {path.name: path.read_text() for path in tmp_path.iterdir()} == committed
 
 
+@pytest.mark.processes
 def test_the_pages_commands_write_the_jobs_that_it_follows(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     variables = {"IMAGE": "r.example/p/xrt-pod:1", "BUCKET": "gs://b", "PROJECT": "p", "ZONE": "us-east5-b"}
@@ -264,6 +268,7 @@ def test_the_pages_commands_write_the_jobs_that_it_follows(tmp_path, monkeypatch
     assert Path("tpu.yaml").exists()
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize("out", ["gs://b/my run", "gs://b/run#2", "gs://b/größe"])
 def test_a_prefix_may_hold_any_text(out):
     assert f"out={out}" in words_of(written("kuberay", "--out", out))
@@ -274,6 +279,7 @@ def test_a_pod_type_stands_for_accelerator_and_topology():
     assert text_of("kuberay", "--kind", "cluster", *named) == text_of("kuberay", "--kind", "cluster", *spelt)
 
 
+@pytest.mark.processes
 def test_a_job_resumes_under_token_auth_on_the_images_ray():
     job = written(*JOB)
     spec, cluster = job["spec"], job["spec"]["rayClusterSpec"]
@@ -290,6 +296,7 @@ EVERY_FLAG = (
 )
 
 
+@pytest.mark.processes
 def test_names_that_yaml_would_read_as_other_things_stay_text():
     job = written(*EVERY_FLAG)
     cluster = job["spec"]["rayClusterSpec"]
@@ -308,6 +315,7 @@ def test_names_that_yaml_would_read_as_other_things_stay_text():
     assert "out=/mnt/my disk/a/b" in words_of(job)
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize("text", AWKWARD)
 def test_awkward_text_reaches_the_job_unchanged(text, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -338,6 +346,7 @@ def test_awkward_text_is_no_name(command, flag, text):
     assert result.stderr.startswith(f"xrt: {flag}: ")
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize(
     ("arguments", "hosts", "devices"),
     [
@@ -355,6 +364,7 @@ def test_the_entrypoint_plans_for_the_manifests_pod(arguments, hosts, devices):
     assert plan["cases"]
 
 
+@pytest.mark.processes
 def test_the_entrypoint_runs_as_a_ray_job_and_a_retry_carries_on(tmp_path):
     folder = 'it\'s a "run"; $HOME $(PATH) $$ {{ x }}\né'
     stages = "stages={host_device: {size: [1KiB, 2KiB], runs: 2}}"
@@ -428,6 +438,7 @@ def test_bad_input_is_named(arguments, message):
     assert message in result.stderr
 
 
+@pytest.mark.processes
 def test_what_is_left_to_do_is_said_apart_from_the_manifest(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("mine.yaml").write_text("stages: {host_device: {}}")
@@ -438,6 +449,7 @@ def test_what_is_left_to_do_is_said_apart_from_the_manifest(tmp_path, monkeypatc
     assert "/results/mine.yaml" in words_of(written(*JOB, "/results/mine.yaml", "--no-plan"))
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize("arguments", [("kuberay", "--help"), ("gce", "--help"), CLUSTER, GCE])
 def test_only_planning_a_job_needs_jax_or_ray(arguments):
     ended = finish([sys.executable, "-X", "importtime", "-m", "xrt", "cluster", *arguments])
@@ -460,7 +472,7 @@ def closed(schema):
 @pytest.fixture(scope="module")
 def complaints():
     definition = UPSTREAM_FILES / "kuberay" / "ray.io_rayjobs.yaml"
-    versions = yaml.safe_load(definition.read_bytes())["spec"]["versions"]
+    versions = yaml.load(definition.read_bytes(), yaml.CSafeLoader)["spec"]["versions"]
     (job,) = (closed(version["schema"]["openAPIV3Schema"]) for version in versions if version["name"] == "v1")
     cluster = copy.deepcopy(job)
     cluster["properties"]["spec"] = job["properties"]["spec"]["properties"]["rayClusterSpec"]

@@ -62,7 +62,7 @@ def ran(folder, config):
 
 
 @pytest.fixture(scope="module")
-def older(tmp_path_factory):
+def older(processes, tmp_path_factory):
     folder = tmp_path_factory.mktemp("older")
     (folder / "tables").mkdir()
     (folder / "tables/metrics_report.jsonl").write_text('{"of": "another run"}')
@@ -70,7 +70,7 @@ def older(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def current(tmp_path_factory):
+def current(processes, tmp_path_factory):
     run, _ = ran(tmp_path_factory.mktemp("current"), CURRENT)
     rows = defaultdict(list)
     for row in csv.DictReader(Path(run.out, "summary.csv").read_text().splitlines()):
@@ -172,6 +172,7 @@ def test_resuming_from_elsewhere_writes_the_same_files_once(older, tmp_path):
     assert {path.name: path.read_text() for path in folder.iterdir()} == before
 
 
+@pytest.mark.processes
 def test_a_case_that_failed_is_in_no_file(tmp_path):
     (tmp_path / "theirs.yaml").write_text(CURRENT)
     kept = ["stages.device_to_device=null", "stages.gemm_generalized=null", "trace=false"]

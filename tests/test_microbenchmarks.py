@@ -15,6 +15,8 @@ from xrt.config.microbenchmarks import shapes
 from xrt.errors import InputError
 from xrt.orchestrator.preview import describe_plan
 
+pytestmark = pytest.mark.without_jax
+
 MIB = 2**20
 
 

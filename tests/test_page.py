@@ -22,7 +22,7 @@ CHARTED = ["bandwidth", "devices", "links", "scaling", "clients", "timeline"]
 
 
 @pytest.fixture(scope="module")
-def browser():
+def browser(processes):
     chromium = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
     assert chromium, "these tests need Chromium on the PATH"
     with sync_playwright() as playwright:
@@ -71,7 +71,7 @@ def drawn(page, section, position=0):
 
 
 @pytest.fixture(scope="module")
-def healthy(tmp_path_factory):
+def healthy(processes, tmp_path_factory):
     stages = {
         "host_device": {"size": ["64KiB", "1MiB"], "runs": 5, "client": ["pjrt", "ifrt"]},
         "link": {"size": "4KiB", "runs": 3},

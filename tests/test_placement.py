@@ -21,7 +21,7 @@ CPU = "pod.platform=cpu"
 
 
 @pytest.fixture(scope="module")
-def cluster():
+def cluster(processes):
     with simulate(SliceShape("v6e", "2x4", chips_per_host=4), slices=2) as simulated:
         ray.init(simulated.variables["RAY_ADDRESS"], log_to_driver=False)
         try:

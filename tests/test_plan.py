@@ -86,6 +86,7 @@ def test_the_classic_sweep_and_what_a_v5e_cannot_hold():
     ]
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize("name", named_configs())
 def test_every_shipped_config_plans(name):
     assert json.loads(xrt("plan", name, "pod.accelerator=7x", "pod.topology=4x4x4", "--json"))["cases"]

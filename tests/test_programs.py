@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from compiling import cache_in
 from contract import GSPMD, VALUES, centred, grid, like, line, run
 from jax.experimental.layout import Format, Layout
 from jax.interpreters import mlir
@@ -14,6 +15,7 @@ from support import finish
 
 import xrt
 from xrt.runtime import unstable
+from xrt.runtime.pjrt import PjrtClient
 
 SPEC = like(VALUES)
 CLIENTS = pytest.mark.parametrize(
@@ -36,6 +38,7 @@ PERMUTE = """%y = "stablehlo.collective_permute"(%x) {source_target_pairs = dens
     : (tensor<4xf32>) -> tensor<4xf32>"""
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize(
     ("text", "message"),
     [
@@ -84,6 +87,7 @@ def test_a_module_that_only_the_compiler_can_refuse(client):
         client.compile(xrt.Program.from_stablehlo(text))
 
 
+@pytest.mark.processes
 def test_bytecode_that_crashes_or_hangs_its_reader(monkeypatch):
     bytecode = mlir.module_to_bytecode(jax.jit(jnp.sin).lower(SPEC).compiler_ir())
     assert "stablehlo.sine" in xrt.Program.from_stablehlo(bytecode).stablehlo
@@ -173,7 +177,7 @@ def test_a_module_of_one_device_runs_sharded_and_from_any_editor(client):
 
 
 @CLIENTS
-def test_serialized_executables_that_are_refused(client):
+def test_serialized_executables_that_are_refused(client, uncached):
     serialized = client.serialize(client.compile(xrt.Program.from_function(jnp.sin, SPEC)))
     other = xrt.get_client({"pjrt": "ifrt", "ifrt": "pjrt"}[client.name])
     version = f'"jax": "{jax.__version__}"'.encode()
@@ -199,8 +203,9 @@ print(client.transfer_from_device(client.execute(executable, [x])[0]).tolist())
 """
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize(("name", "form"), [("pjrt", "executable"), ("ifrt", "executable"), ("pjrt", "text")])
-def test_a_lapack_call_runs_in_a_process_that_never_lowered_one(tmp_path, monkeypatch, name, form):
+def test_a_lapack_call_runs_in_a_process_that_never_lowered_one(tmp_path, monkeypatch, name, form, uncached):
     client, program = (
         xrt.get_client(name),
         xrt.Program.from_function(jnp.linalg.cholesky, like(VALUES[:2, :2])),
@@ -245,16 +250,25 @@ def test_a_module_with_a_dynamic_size_inside(client):
     assert client.transfer_from_device(total) == 3
 
 
-def test_executables_that_would_serialize_without_their_code(tmp_path):
+def test_executables_that_would_serialize_without_their_code(uncached, tmp_path):
     client = xrt.get_client("ifrt")
     serialized = client.serialize(executable := client.compile(xrt.Program.from_function(jnp.cos, SPEC)))
     assert client.serialize(client.deserialize(serialized)) == serialized
-    jax.config.update("jax_compilation_cache_dir", str(tmp_path))
-    try:
-        with pytest.raises(xrt.ProgramError, match="may come from jax_compilation_cache_dir"):
-            client.serialize(executable)
-    finally:
-        jax.config.update("jax_compilation_cache_dir", None)
+    cache_in(tmp_path)
+    with pytest.raises(xrt.ProgramError, match="may come from jax_compilation_cache_dir"):
+        client.serialize(executable)
+
+
+def test_pjrt_uses_jaxs_compilation_cache_and_still_serializes_its_code(uncached, tmp_path, monkeypatch):
+    cache_in(tmp_path)
+    events, program = [], xrt.Program.from_function(lambda x: x * x + 1, SPEC)
+    monkeypatch.setattr("jax._src.monitoring.record_event", events.append)
+    PjrtClient().compile(program)
+    executable = (client := PjrtClient()).compile(program)
+    assert events.count("/jax/compilation_cache/cache_hits") == 1
+    loaded = client.deserialize(client.serialize(executable))
+    (y,) = client.execute(loaded, [client.transfer_to_device(VALUES, jax.devices()[0])])
+    np.testing.assert_array_equal(client.transfer_from_device(y), VALUES * VALUES + 1)
 
 
 def test_an_output_with_a_layout_of_its_own_is_refused():

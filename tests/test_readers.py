@@ -16,6 +16,8 @@ import xrt
 from xrt.cli.main import app
 from xrt.results.tables import Finding
 
+pytestmark = pytest.mark.without_jax
+
 READERS = {
     "show": "show RUN",
     "report": "report RUN --to OUT",
@@ -168,6 +170,7 @@ def test_names_cannot_steer_the_terminal(tmp_path):
     assert "\x1b" not in shown + CliRunner().invoke(app, ["show", "\x1b[2J"], color=True).stderr
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize("line", [*map(READERS.get, OF_ONE_RUN), "--help"])
 def test_reading_imports_neither_jax_nor_ray(line, tmp_path):
     script = f"""

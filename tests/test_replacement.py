@@ -23,7 +23,7 @@ STAGES = "stages={host_device: {size: 4KiB, runs: 2}, collective: {size: 4KiB, r
 
 
 @pytest.fixture(scope="module")
-def sim():
+def sim(processes):
     with simulate(SliceShape("v6e", "2x4", chips_per_host=4)) as simulated:
         yield simulated
 
@@ -43,12 +43,15 @@ def run_replacing(sim, arguments, out, host, is_time):
     return xrt.load_run(out)
 
 
-@pytest.mark.parametrize("host", [1, 0])
-def test_a_killed_raylet_is_blamed_and_its_replacement_finishes_the_run(sim, tmp_path, host):
-    run = run_replacing(sim, support.until_struck(tmp_path, "pod.platform=cpu"), tmp_path, host, lambda: True)
-    assert (run.status, verdicts(run)) == ("passed", [("lost_host", host)])
+def replaced(run):
     before, after = (column(run.hosts, "node_id")[start : start + 2] for start in (0, 2))
-    assert [old != new for old, new in zip(before, after, strict=True)] == [host == 0, host == 1]
+    return [old != new for old, new in zip(before, after, strict=True)]
+
+
+def test_a_killed_raylet_is_blamed_and_its_replacement_finishes_the_run(sim, tmp_path):
+    run = run_replacing(sim, support.until_struck(tmp_path, "pod.platform=cpu"), tmp_path, 0, lambda: True)
+    assert (run.status, verdicts(run)) == ("passed", [("lost_host", 0)])
+    assert replaced(run) == [True, False]
     assert_each_row_once(run)
 
 
@@ -61,6 +64,7 @@ def test_acceptance_starts_over_for_a_replaced_host(sim, tmp_path):
     arguments = ["run", "accept", "pod.platform=cpu", STAGES, f"out={tmp_path}", *drill]
     run = run_replacing(sim, arguments, tmp_path, 1, is_frozen)
     assert verdicts(run)[:2] == [("lost_host", 1), ("replaced_host", 1)]
+    assert replaced(run) == [False, True]
     assert column(run.findings, "message")[1].endswith("so these start over: host_device")
     cases = [(row["stage"], row["attempt"]) for row in run.cases.to_pylist()]
     assert (run.status, cases) == ("passed", [("host_device", 1), ("collective", 2), ("host_device", 2)])

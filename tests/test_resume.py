@@ -6,48 +6,66 @@ import shutil
 import signal
 import sys
 
+import psutil
 import pytest
 import support
 from support import XRT, assert_each_row_once, column, finish, last_line, verdicts, wait_until
 
 import xrt
 
+pytestmark = pytest.mark.processes
+
 FEW = ["pod.hosts=1", "stages={spmd: {check: [psum, all_gather]}}"]
 
 
-@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM, signal.SIGINT], ids=lambda at: at.name)
-def test_a_driver_that_is_ended_leaves_no_process_and_a_run_that_resumes(tmp_path, number):
-    command = [*XRT, *support.until_struck(tmp_path, "resume=true")]
-    # A test that was started in the background has Ctrl-C ignored.
-    with support.started(command, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)) as driver:
-        support.await_first_case(tmp_path, driver)
-        family = support.family(driver.pid)
-        driver.send_signal(number)
-        stdout, stderr = driver.communicate(timeout=support.PATIENCE)
-    left = xrt.load_run(tmp_path)
-    if number == signal.SIGKILL:
-        wait_until(lambda: not support.still_running(family), "Ray's reaper ending the hosts")
-    else:
-        assert (driver.returncode, last_line(stdout)["status"]) == (3, "incomplete")
-        assert (support.still_running(family), verdicts(left)) == ([], [("interrupted", None)])
-        assert f"To go on: xrt resume {tmp_path}" in stdout
-        assert "Traceback" not in stderr
-    kept = left.timings.to_pylist()
+@pytest.fixture(scope="module")
+def orphans():
+    """Ray's agents spend a minute reporting to a head that is gone. The other tests run meanwhile."""
+    yield (left := [])
+    wait_until(lambda: not support.still_running(left), "Ray's processes ending")
 
-    # Kubernetes would give the same command again.
-    again = finish(command if number == signal.SIGKILL else [*XRT, "resume", tmp_path])
+
+def test_a_driver_that_is_ended_leaves_no_process_and_a_run_that_resumes(tmp_path, orphans):
+    same = [*XRT, *support.until_struck(tmp_path, "resume=true", strikes=3)]  # As Kubernetes would give it.
+    resume, kept = [*XRT, "resume", tmp_path], []
+    turns = [(same, signal.SIGKILL), (same, signal.SIGTERM), (resume, signal.SIGINT)]
+    for attempt, (command, number) in enumerate(turns, start=1):
+        # A test that was started in the background has Ctrl-C ignored.
+        with support.started(
+            command, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)
+        ) as driver:
+            hosts = list(map(psutil.Process, support.await_collectives(tmp_path, driver, attempt)))
+            family = support.family(driver.pid)
+            driver.send_signal(number)
+            stdout, stderr = driver.communicate(timeout=support.PATIENCE)
+        left = xrt.load_run(tmp_path)
+        kept += [row for row in left.timings.to_pylist() if row["attempt"] == attempt]
+        if number == signal.SIGKILL:
+            wait_until(lambda hosts=hosts: not support.still_running(hosts), "the hosts ending")
+            orphans.extend(family)
+        else:
+            assert (driver.returncode, last_line(stdout)["status"]) == (3, "incomplete")
+            assert (support.still_running(family), verdicts(left)) == (
+                [],
+                [("interrupted", None)] * (attempt - 1),
+            )
+            assert f"To go on: xrt resume {tmp_path}" in stdout
+            assert "Traceback" not in stderr
+
+    assert finish(resume).returncode == 0
     run = xrt.load_run(tmp_path)
-    assert (again.returncode, set(column(run.cases, "status"))) == (0, {"passed"})
-    assert kept == [row for row in run.timings.to_pylist() if row["attempt"] == 1] != []
+    assert set(column(run.cases, "status")) == {"passed"}
+    assert kept == [row for row in run.timings.to_pylist() if row["attempt"] <= len(turns)]
     assert_each_row_once(run)
 
 
 def test_a_second_driver_is_refused_and_the_first_goes_on(tmp_path):
     with support.started([*XRT, *support.until_struck(tmp_path, "pod.hosts=1")]) as first:
         support.await_first_case(tmp_path, first)
-        second = finish([*XRT, "resume", tmp_path])
-        assert second.returncode == 2
-        assert f"is being written by another driver (process {first.pid} on" in second.stderr
+        with pytest.raises(
+            xrt.InputError, match=rf"being written by another driver \(process {first.pid} on"
+        ):
+            xrt.resume(tmp_path)
         stored = len(list(tmp_path.glob("cases/case-*")))
         wait_until(lambda: len(list(tmp_path.glob("cases/case-*"))) > stored, "another case")
     assert verdicts(xrt.load_run(tmp_path)) == [("interrupted", None)]
@@ -59,7 +77,8 @@ def test_a_full_disk_leaves_a_readable_run_that_resumes(tmp_path):
         f'mount -t tmpfs -o size=200k none {disk}; "$@"; code=$?; cp -a {disk}/run {tmp_path}; exit $code'
     )
     private = ["unshare", "--mount", *([] if os.geteuid() == 0 else ["--map-root-user"])]
-    ended = finish([*private, "sh", "-c", script, "sh", *XRT, "run", "smoke", f"out={disk}/run"])
+    one_host = "pod.hosts=1", f"out={disk}/run"
+    ended = finish([*private, "sh", "-c", script, "sh", *XRT, "run", "smoke", *one_host])
     assert (ended.returncode, last_line(ended.stdout)["status"]) == (3, "incomplete"), ended.stderr
     assert "No space left on device" in ended.stdout + ended.stderr
     assert "Traceback" not in ended.stderr

@@ -1,11 +1,14 @@
 """Speed-ups, on stored samples whose right answer is plain."""
 
+import pytest
 from stored_runs import samples, with_cases
 from typer.testing import CliRunner
 
 import xrt
 from xrt.cli.main import app
 from xrt.report.summary import summarize
+
+pytestmark = pytest.mark.without_jax
 
 
 def efficiencies(run):

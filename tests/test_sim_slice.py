@@ -20,7 +20,7 @@ RAY = Path(sys.executable).with_name("ray")
 
 
 @pytest.fixture(scope="module")
-def sim(tmp_path_factory):
+def sim(processes, tmp_path_factory):
     home = tmp_path_factory.mktemp("home")
     watching, dialled = support.watch_connections(tmp_path_factory.mktemp("watch"))
     command = [*XRT, "cluster", "sim", "--accelerator", "v6e", "--topology", "4x4"]
@@ -58,9 +58,10 @@ def ask_ray(sim, code):
     return support.started([sys.executable, "-uc", script], env={**os.environ, **sim.variables}, stdin=-1)
 
 
-def test_smoke_through_ray_job_submit(sim, tmp_path):
-    run, _ = submit(sim, "run", "smoke", "pod.platform=cpu", f"out={tmp_path}")
-    assert (run.status, run.out) == ("passed", str(tmp_path))
+def test_smoke_through_ray_job_submit_keeps_its_relative_output_in_a_lasting_place(sim):
+    run, log = submit(sim, "run", "smoke", "pod.platform=cpu", "out=runs/mine")
+    assert (run.status, run.out) == ("passed", str(sim.home / "xrt-runs" / "runs" / "mine"))
+    assert f"Results: {run.out}" in log
     assert column(run.cases, "status") == ["passed"] * SMOKE_CASES
     assert run.pod == {"kind": "slice", "hosts": 4, "slices": 1, "accelerator": "v6e", "topology": "4x4"}
     labels = "{node['NodeID']: node['Labels'].get('ray.io/tpu-worker-id') for node in ray.nodes()}"
@@ -80,7 +81,7 @@ def test_scaling_over_every_kind_of_path_through_ray_job_submit(sim, tmp_path):
     run, log = submit(
         sim, "run", "scaling", "pod.platform=cpu", f"out={tmp_path}", f"stages={json.dumps(stages)}"
     )
-    assert run.status == "passed"
+    assert (run.status, run.out) == ("passed", str(tmp_path))
     assert column(run.cases, "hosts") == [4] * 3 + [2] * 3 + [1] * 3
     assert column(run.cases, "status") == ["passed"] * 8 + ["skipped"]
     assert "efficiency" in log
@@ -89,19 +90,12 @@ def test_scaling_over_every_kind_of_path_through_ray_job_submit(sim, tmp_path):
 def test_the_manuals_function_is_validated_from_a_jobs_working_directory(sim, tmp_path):
     (tmp_path / "mine.py").write_text(support.documented("functions.md", "python"))
     stages = {"spmd": {"check": ["hosts", "mine:build"]}, "function": {"target": "mine:build", "runs": 2}}
-    arguments = "pod.platform=cpu", f"out={tmp_path}/run", f"stages={json.dumps(stages)}"
+    pod = "pod={kind: nodes, hosts: 2, platform: cpu}"
+    arguments = pod, f"out={tmp_path}/run", f"stages={json.dumps(stages)}"
     run, _ = submit(sim, "run", "validate", *arguments, cwd=tmp_path)
     assert (run.status, set(column(run.cases, "status"))) == ("passed", {"passed"})
     own = [row for row in run.checks.to_pylist() if row["check"] == "mine:build"]
     assert len({(row["stage"], row["client"], row["device"]) for row in own}) == 2 * 2 * run.devices.num_rows
-
-
-def test_a_jobs_relative_output_goes_to_a_lasting_place(sim):
-    run, log = submit(
-        sim, "run", "smoke", "pod.kind=nodes", "pod.hosts=1", "pod.platform=cpu", "out=runs/mine"
-    )
-    assert (run.status, run.out) == ("passed", str(sim.home / "xrt-runs" / "runs" / "mine"))
-    assert f"Results: {run.out}" in log
 
 
 def test_a_stopped_job_leaves_no_host_and_resumes_as_another(sim, tmp_path):

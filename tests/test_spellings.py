@@ -14,6 +14,8 @@ from xrt.config.load import load_config, naming_the_file
 from xrt.errors import InputError
 from xrt.orchestrator.preview import describe_plan
 
+pytestmark = pytest.mark.without_jax
+
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=300)
 
 CLEAN = """\
@@ -211,6 +213,7 @@ BEYOND = {
 }
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize("expected", BEYOND)
 def test_past_a_limit_nothing_is_expanded_or_imported(saved, expected):
     command = [sys.executable, "-X", "importtime", "-m", "xrt", "plan", saved(BEYOND[expected])]

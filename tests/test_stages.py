@@ -89,6 +89,7 @@ def test_a_device_that_ends_late_lends_its_time_to_no_other(slow, monkeypatch):
     assert seconds.pop(slow) > max(seconds.values())
 
 
+@pytest.mark.processes
 def test_a_run_does_not_wait_for_scipy():
     script = "import sys, xrt.orchestrator.runner, xrt.report.page.document; print('scipy' in sys.modules)"
     assert finish([sys.executable, "-c", script]).stdout == "False\n"

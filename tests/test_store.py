@@ -12,6 +12,8 @@ from xrt.errors import StoreError
 from xrt.results.folder import Folder
 from xrt.results.tables import SCHEMAS, make_table
 
+pytestmark = pytest.mark.without_jax
+
 
 def case(name, **more):
     return {"case_id": name, "stage": "s", "params": "{}", **more}
@@ -50,6 +52,7 @@ def test_a_loaded_run_does_not_change_under_its_reader(store):
     assert column(run.cases, "status") == ["passed", "pending"]
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize("writes_before_death", range(3))
 def test_a_writer_killed_mid_file_leaves_no_trace_of_its_case(tmp_path, writes_before_death):
     script = f"""

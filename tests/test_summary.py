@@ -16,6 +16,8 @@ from xrt.cli.main import app
 from xrt.report import text
 from xrt.results.tables import make_table
 
+pytestmark = pytest.mark.without_jax
+
 STAGE = "[bold]copy[/x] :smile:"
 
 # Three devices, of which the last fails one of its two checks.

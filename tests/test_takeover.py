@@ -15,6 +15,8 @@ from xrt.results.folder import Folder
 from xrt.results.store import RunStore
 from xrt.results.tables import make_table
 
+pytestmark = pytest.mark.without_jax
+
 TABLES = ("cases", "timings", "checks")
 
 
@@ -63,6 +65,7 @@ def kill_at_each_step(root):
             return
 
 
+@pytest.mark.processes
 def test_a_writer_killed_at_any_step_is_followed_with_each_row_once(tmp_path):
     code = f"import pathlib, test_takeover; test_takeover.kill_at_each_step(pathlib.Path({str(tmp_path)!r}))"
     ended = finish([sys.executable, "-c", code], cwd=ROOT / "tests")

@@ -68,6 +68,7 @@ def test_the_traceback_is_the_users_alone(tmp_path, monkeypatch, name, expected)
     assert re.findall(r'File "(.*?)"', message) == ["tests/targets.py"]
 
 
+@pytest.mark.processes
 def test_a_module_that_does_not_import_is_bad_input(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "mine.py").write_text(MINE)
@@ -81,11 +82,13 @@ def test_a_module_that_does_not_import_is_bad_input(tmp_path, monkeypatch):
     assert not (tmp_path / "runs").exists()
 
 
+@pytest.mark.processes
 def test_a_target_that_ends_its_process_does_not_end_the_driver():
     with pytest.raises(xrt.InputError, match="the process that tried targets:exits ended with status 7"):
         planned("targets:exits")
 
 
+@pytest.mark.processes
 def test_a_cases_id_follows_the_users_code_and_files_but_not_their_folder(tmp_path, monkeypatch):
     def case_id(folder, operator, first):
         (tmp_path / folder).mkdir()

@@ -25,7 +25,7 @@ GIB = 2**30
 
 
 @pytest.fixture(scope="module")
-def pod(tmp_path_factory):
+def pod(processes, tmp_path_factory):
     folder = tmp_path_factory.mktemp("pod")
     (folder / "mine.yaml").write_text(
         f"XLA_FLAGS: [--xla_dump_to={folder}/dump, --xla_dump_hlo_module_re=nothing]\nMINE: 1"

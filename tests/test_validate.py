@@ -28,7 +28,7 @@ PLANTS = {
 
 
 @pytest.fixture(scope="module")
-def gate(tmp_path_factory):
+def gate(processes, tmp_path_factory):
     out = tmp_path_factory.mktemp("gate")
     own = {name: {"kind": "spmd", "check": f"targets:{name}"} for name in PLANTS}
     stages = {"spmd": {"check": ["random", "smoke", "matmul_3d"]}, **own}

@@ -19,7 +19,7 @@ PROCESS_IDS = [2, 0, 1]
 
 
 @pytest.fixture(scope="module")
-def pod(tmp_path_factory):
+def pod(processes, tmp_path_factory):
     folder = tmp_path_factory.mktemp("pod")
     with (
         environment({"MEGASCALE_NUM_SLICES": "2"}),

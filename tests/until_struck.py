@@ -4,8 +4,10 @@ import itertools
 
 
 def pipeline(flow):
-    flow.run("first")
-    for repeat in itertools.count():
-        if flow.run("busy", repeat=repeat).cases["attempt"][0].as_py() > 1:
-            break
-    flow.run("last")
+    first, *busy, last = flow.stages
+    flow.run(first)
+    for attempt, stage in enumerate(busy, start=1):
+        for repeat in itertools.count():
+            if flow.run(stage, repeat=repeat).cases["attempt"][0].as_py() > attempt:
+                break
+    flow.run(last)
