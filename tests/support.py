@@ -152,7 +152,7 @@ def assert_each_row_once(run, folder=None, files=None):
 
 def until_struck(folder, *overrides, strikes=1):
     """A command whose hosts run collectives until `strikes` gangs are replaced, and then one last case."""
-    busy = {"kind": "collective", "size": "4KiB", "runs": 20}
+    busy = {"kind": "collective", "size": "4KiB", "runs": 20, "repeats": 10}
     stages = {
         "first": {"kind": "host_device", "size": "4KiB"},
         **{f"busy{strike}": busy for strike in range(strikes)},

@@ -8,7 +8,7 @@ from xrt.analysis.acceptance import Standard, judge
 from xrt.analysis.outliers import compare
 from xrt.analysis.readings import Unit
 
-pytestmark = pytest.mark.without_jax
+pytestmark = pytest.mark.any_jax
 
 
 def slowed(factor, **where):

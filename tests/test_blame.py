@@ -14,7 +14,7 @@ from xrt.pod.pulse import Pulse
 from xrt.pod.watchdog import Alarm, Watchdog
 from xrt.runtime.activity import COLLECTIVE, COMPILING, MEETING, WORKING, look
 
-pytestmark = pytest.mark.without_jax
+pytestmark = pytest.mark.any_jax
 
 HOSTS = range(3)
 NAMES = {host: f"host {host}" for host in HOSTS}

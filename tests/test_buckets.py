@@ -35,6 +35,8 @@ from xrt.results.folder import Folder, write_file
 from xrt.results.locations import child
 from xrt.results.store import RunStore
 
+pytestmark = pytest.mark.any_jax
+
 TRACED = ["pod.hosts=1", "trace=true", "stages={collective: {size: 4KiB, runs: 3}}"]
 MANY_PARTS = bytes(range(256)) * 100_000
 

@@ -13,7 +13,7 @@ from xrt.analysis.comparison_levels import COLUMNS, Level, measure
 from xrt.analysis.readings import Unit
 from xrt.results.tables import SCHEMAS
 
-pytestmark = pytest.mark.without_jax
+pytestmark = pytest.mark.any_jax
 
 TRIALS = 100
 

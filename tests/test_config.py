@@ -8,7 +8,7 @@ from ray._private.accelerators.tpu import VALID_TPU_TOPOLOGY
 from xrt.config import hardware, sweeps, values
 from xrt.config.load import load_config
 
-pytestmark = pytest.mark.without_jax
+pytestmark = pytest.mark.any_jax
 
 
 @pytest.mark.parametrize(

@@ -21,7 +21,7 @@ def pipeline(flow):
 def drills(folder, kinds, *overrides):
     """A config names one drill. This run has a stage for each, which spares a gang for each."""
     (folder / "each.py").write_text(EACH_IN_TURN)
-    stages = {"host_device": FEW} | {kind: {"kind": "collective", **FEW} for kind in kinds}
+    stages = {"host_device": FEW} | {kind: {"kind": "collective", "repeats": 2, **FEW} for kind in kinds}
     given = f"pipeline={folder}/each.py", f"stages={json.dumps(stages)}", f"out={folder}/run"
     first = f"drill={{kind: {kinds[0]}, host: 1, stage: {kinds[0]}}}"
     run = xrt.run("smoke", [*given, first, "retry.backoff=0", *overrides])

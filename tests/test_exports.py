@@ -21,6 +21,8 @@ from xrt.report import perfetto
 from xrt.report.spreadsheet import COLUMNS
 from xrt.results.store import RunStore
 
+pytestmark = pytest.mark.any_jax
+
 AN_HOUR = 3600
 NOTING = """
 def pipeline(flow):

@@ -16,7 +16,7 @@ from xrt.pod.errors import PodError
 
 pytestmark = pytest.mark.processes
 
-STAGES = "stages={first: {kind: host_device, size: 4KiB}, next: {kind: collective, size: 4KiB, runs: 2}, spmd: {check: psum}}"  # noqa: E501
+STAGES = "stages={first: {kind: host_device, size: 4KiB}, next: {kind: collective, size: 4KiB, runs: 2, repeats: 2}, spmd: {check: psum}}"  # noqa: E501
 NO_RETRY = "retry.lost_hosts=0", "retry.failures=0"
 PREAMBLE = """\
 import os, signal, support, xrt

@@ -3,7 +3,7 @@ import pytest
 import xrt
 from xrt.config.flags import load_flag_sets, merged
 
-pytestmark = pytest.mark.without_jax
+pytestmark = pytest.mark.any_jax
 
 
 def test_a_later_set_wins_flag_by_flag_and_the_users_own_win_over_all(tmp_path):

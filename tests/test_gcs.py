@@ -11,7 +11,7 @@ from support import XRT, column, finish, wait_until
 import xrt
 from xrt.results.folder import Folder
 
-pytestmark = pytest.mark.processes
+pytestmark = [pytest.mark.any_jax, pytest.mark.processes]
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ import pytest
 from groups import GROUPS
 from support import ROOT, finish
 
-pytestmark = pytest.mark.without_jax
+pytestmark = pytest.mark.any_jax
 
 SUITE = "import pytest\ndef test_plain(): pass\n" + "".join(
     f"@pytest.mark.{name}\ndef test_{name}(): pass\n" for name in GROUPS

@@ -9,7 +9,7 @@ import zipfile
 import pytest
 from support import ROOT, finish, last_line
 
-pytestmark = pytest.mark.processes
+pytestmark = [pytest.mark.any_jax, pytest.mark.processes]
 
 PIP = [sys.executable, "-m", "pip"]
 OFFLINE = ["--no-deps", "--no-index", "--no-build-isolation", "--no-cache-dir"]

@@ -6,7 +6,7 @@ import xrt
 from xrt.results.folder import write_file
 from xrt.results.locations import child, split, with_keys_of, without_keys
 
-pytestmark = pytest.mark.without_jax
+pytestmark = pytest.mark.any_jax
 
 QUERY = "?endpoint_override=http://127.0.0.1:1&scheme=http"
 

@@ -24,6 +24,8 @@ from xrt.cli.main import app
 from xrt.config.hardware import generations
 from xrt.config.load import load_config
 
+pytestmark = pytest.mark.any_jax
+
 PAGE = (ROOT / "cluster" / "README.md").read_text()
 EXAMPLES = dict(re.findall(r"^\| \[(\w+\.yaml)\]\S+ \| `xrt cluster (.*?)` \|", PAGE, re.MULTILINE))
 JOB = ("kuberay", "--out", "gs://b/run")

@@ -15,7 +15,7 @@ from xrt.config.microbenchmarks import shapes
 from xrt.errors import InputError
 from xrt.orchestrator.preview import describe_plan
 
-pytestmark = pytest.mark.without_jax
+pytestmark = pytest.mark.any_jax
 
 MIB = 2**20
 

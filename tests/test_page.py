@@ -18,6 +18,8 @@ from xrt.cli.main import app
 from xrt.report.page import document, maps
 from xrt.results.store import RunStore
 
+pytestmark = pytest.mark.any_jax
+
 CHARTED = ["bandwidth", "devices", "links", "scaling", "clients", "timeline"]
 
 
@@ -74,7 +76,7 @@ def drawn(page, section, position=0):
 def healthy(processes, tmp_path_factory):
     stages = {
         "host_device": {"size": ["64KiB", "1MiB"], "runs": 5, "client": ["pjrt", "ifrt"]},
-        "link": {"size": "4KiB", "runs": 3},
+        "link": {"size": "4KiB", "runs": 3, "repeats": 2},
         "spmd": {"check": "psum"},
     }
     out = tmp_path_factory.mktemp("healthy")

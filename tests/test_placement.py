@@ -17,6 +17,8 @@ from xrt.pod.errors import PodError
 from xrt.pod.reservation import reserve
 from xrt.pod.sim import simulate
 
+pytestmark = pytest.mark.any_jax
+
 CPU = "pod.platform=cpu"
 
 

@@ -15,7 +15,7 @@ from xrt.pod.gang import confirm_backends
 from xrt.pod.subsets import Place, PodShape
 from xrt.runtime.startup import Backend, LocalDevice
 
-pytestmark = pytest.mark.without_jax
+pytestmark = pytest.mark.any_jax
 
 NAMES = {host: f"host {host}" for host in range(4)}
 

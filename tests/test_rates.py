@@ -13,7 +13,7 @@ from xrt.cli.main import app
 from xrt.config.hardware import generations
 from xrt.results.tables import make_table
 
-pytestmark = pytest.mark.without_jax
+pytestmark = pytest.mark.any_jax
 
 GB = 10**9
 

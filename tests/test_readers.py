@@ -16,7 +16,7 @@ import xrt
 from xrt.cli.main import app
 from xrt.results.tables import Finding
 
-pytestmark = pytest.mark.without_jax
+pytestmark = pytest.mark.any_jax
 
 READERS = {
     "show": "show RUN",

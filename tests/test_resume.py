@@ -13,7 +13,7 @@ from support import XRT, assert_each_row_once, column, finish, last_line, verdic
 
 import xrt
 
-pytestmark = pytest.mark.processes
+pytestmark = [pytest.mark.any_jax, pytest.mark.processes]
 
 FEW = ["pod.hosts=1", "stages={spmd: {check: [psum, all_gather]}}"]
 

@@ -8,7 +8,7 @@ import xrt
 from xrt.cli.main import app
 from xrt.report.summary import summarize
 
-pytestmark = pytest.mark.without_jax
+pytestmark = pytest.mark.any_jax
 
 
 def efficiencies(run):

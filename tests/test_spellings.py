@@ -14,7 +14,7 @@ from xrt.config.load import load_config, naming_the_file
 from xrt.errors import InputError
 from xrt.orchestrator.preview import describe_plan
 
-pytestmark = pytest.mark.without_jax
+pytestmark = pytest.mark.any_jax
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=300)
 

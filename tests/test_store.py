@@ -12,7 +12,7 @@ from xrt.errors import StoreError
 from xrt.results.folder import Folder
 from xrt.results.tables import SCHEMAS, make_table
 
-pytestmark = pytest.mark.without_jax
+pytestmark = pytest.mark.any_jax
 
 
 def case(name, **more):

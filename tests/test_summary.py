@@ -16,7 +16,7 @@ from xrt.cli.main import app
 from xrt.report import text
 from xrt.results.tables import make_table
 
-pytestmark = pytest.mark.without_jax
+pytestmark = pytest.mark.any_jax
 
 STAGE = "[bold]copy[/x] :smile:"
 

@@ -15,7 +15,7 @@ from xrt.results.folder import Folder
 from xrt.results.store import RunStore
 from xrt.results.tables import make_table
 
-pytestmark = pytest.mark.without_jax
+pytestmark = pytest.mark.any_jax
 
 TABLES = ("cases", "timings", "checks")
 
