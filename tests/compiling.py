@@ -15,9 +15,13 @@ def cache_in(folder):
     compilation_cache.reset_cache()
 
 
+def optimize(is_wanted):
+    os.environ[UNOPTIMIZED] = str(not is_wanted)
+    jax.config.update(UNOPTIMIZED.lower(), not is_wanted)
+
+
 def pytest_configure():
-    os.environ[UNOPTIMIZED] = "true"
-    jax.config.update(UNOPTIMIZED.lower(), True)
+    optimize(False)
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 
@@ -37,7 +41,7 @@ def uncached(cached):
 
 @pytest.fixture(scope="module")
 def optimized():
-    """The processes that a file's tests start compile as a user's do."""
-    with pytest.MonkeyPatch.context() as patch:
-        patch.delenv(UNOPTIMIZED)
-        yield
+    """A file's tests, and the processes that they start, compile as a user's do."""
+    optimize(True)
+    yield
+    optimize(False)

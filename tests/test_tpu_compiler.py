@@ -25,7 +25,7 @@ from xrt.stages.checks import CHECKS
 from xrt.stages.collective_ops import OPS
 from xrt.stages.wiring import Site, Wiring
 
-pytestmark = [pytest.mark.libtpu, pytest.mark.processes]
+pytestmark = [pytest.mark.libtpu, pytest.mark.processes, pytest.mark.usefixtures("optimized", "uncached")]
 
 PODS = ["v4 2x2x4 1", "v5e 4x4 1", "v5p 2x2x4 1", "v6e 4x4 1", "7x 2x2x2 1", "v5e 4x4 2"]
 LARGER = ["v6e 16x16 1", "v5e 8x16 1", "v5p 4x4x8 1", "7x 4x4x4 1", "v6e 2x4 1", "v4 2x2x2 3"]
