@@ -1,7 +1,6 @@
 """Helpers that several test files share."""
 
 import contextlib
-import errno
 import itertools
 import json
 import random
@@ -58,8 +57,9 @@ def free_ports(count):
     """From below the range that Linux hands out, so that no other process is given one before it is used."""
 
     def is_free(port):
-        with socket.socket() as probe:
-            return probe.connect_ex(("127.0.0.1", port)) == errno.ECONNREFUSED
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return True
+        return False
 
     return list(itertools.islice(filter(is_free, random.sample(range(20000, 32768), 1000)), count))
 

@@ -281,7 +281,7 @@ def test_runs_with_nothing_in_common_are_refused_with_the_cause(stored, tmp_path
 
 
 @pytest.mark.processes
-def test_a_run_of_format_1_compares_any_jax_or_ray():
+def test_a_run_of_format_1_compares_without_jax_or_ray():
     run = ROOT / "tests" / "runs" / "format-1"
     ended = finish([sys.executable, "-X", "importtime", "-m", "xrt", "compare", run, run])
     imported = {line.rpartition("|")[2].strip() for line in ended.stderr.splitlines()}
