@@ -9,7 +9,7 @@ run: $(VENV)/.installed
 	$(BIN)/xrt run smoke $(ARGS)
 
 quick: lint
-	$(BIN)/python -m pytest --numprocesses=2 --dist=worksteal --quiet -m 'not processes' $(ARGS)
+	$(BIN)/python -m pytest --numprocesses=2 --dist=worksteal --quiet -m 'not processes and not lengthy' $(ARGS)
 
 test: setup
 	$(BIN)/python -m pytest --numprocesses=2 $(ARGS)

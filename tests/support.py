@@ -9,6 +9,7 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from unittest import mock
 
 import psutil
 import pyarrow.parquet as pq
@@ -20,7 +21,7 @@ from xrt.orchestrator.workflow import Workflow
 from xrt.pod import target
 from xrt.results.run import load_run
 from xrt.results.store import RunStore
-from xrt.stages.sharded.rehearsal import rehearsals
+from xrt.stages.sharded.rehearsal import Rehearsals, rehearsals
 
 ROOT = Path(__file__).parents[1]
 XRT = [sys.executable, "-m", "xrt"]
@@ -199,10 +200,23 @@ class Quiet:
 
 
 @contextlib.contextmanager
+def one_rehearser():
+    """The targets of one module and folder share a process, which saves each of them the import of JAX."""
+    real = Rehearsals.ask
+
+    def shared(self, target, *question):
+        return real(self, f"{target.partition(':')[0]} in {Path.cwd().name}", *question)
+
+    with mock.patch.object(Rehearsals, "ask", shared):
+        yield
+
+
+@contextlib.contextmanager
 def live_gang(folder, *overrides, config="smoke"):
     """A real gang, and a function that gives a Workflow on it with a store of its own."""
     config = load_config(config, overrides)
     with (
+        one_rehearser(),
         rehearsals(PATIENCE),
         Gangs(config, target.resolve(config.pod), [], new_store(folder), Quiet()) as gangs,
     ):

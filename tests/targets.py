@@ -5,6 +5,7 @@ import os
 import graphs
 import jax
 import jax.numpy as jnp
+import known_verdicts
 import numpy as np
 from jax.sharding import PartitionSpec as P
 
@@ -38,6 +39,18 @@ def by_hand(mesh):
 def from_files(mesh):
     inputs = "a.npy", "b.parquet", "c.arrow"
     return xrt.Sharded(lambda a, b, c: (a - b + c)[::-1], inputs, X, X, lambda a, b, c: 3 * ROWS[::-1])
+
+
+def from_a_file_by_hand(mesh):
+    return known_verdicts.by_hand(mesh, lambda x: x / jax.lax.psum(x.sum(0), "x"), ("a.npy",), X, X)
+
+
+def negated_when_sharded(mesh):
+    return xrt.Sharded(lambda x: -x if mesh.size > 1 else x, (DRAWN,), X, X)
+
+
+def reference_ends_its_process(mesh):
+    return xrt.Sharded(centred, (ROWS,), X, X, lambda x: os._exit(7))
 
 
 def forgets_its_psum(mesh):
@@ -148,6 +161,19 @@ def reference_of_another_shape(mesh):
 
 def missing_file(mesh):
     return xrt.Sharded(centred, ("absent.npy",), X, X)
+
+
+def underflows(mesh):
+    return xrt.Sharded(centred, (np.where(ROWS == 7, 1e-40, ROWS.astype(float)),), X, X)
+
+
+def number_underflows(mesh):
+    return xrt.Sharded(jnp.add, (ROWS, 1e-50), (X, P()), X)
+
+
+def state_of_other_leaves(mesh):
+    state = known_verdicts.State([ROWS] * mesh.size, sum)
+    return xrt.Sharded(lambda state: state.apply(state.weights), (state,), X, X)
 
 
 def takes_nothing():

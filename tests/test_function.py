@@ -4,6 +4,7 @@ import json
 import re
 
 import numpy as np
+import psutil
 import pyarrow as pa
 import pyarrow.feather
 import pyarrow.parquet as pq
@@ -14,6 +15,7 @@ from support import column, live_gang, on_host
 import xrt
 from xrt.pod.gang import Gang
 from xrt.report.summary import summarize
+from xrt.stages.sharded import supplying
 
 STATIC = "runtime.static_dispatch_backends=device"
 ONCE = {"runs": 1, "warmup": 0}
@@ -85,33 +87,36 @@ def test_each_host_gets_only_its_own_rows_of_a_file(flow, tmp_path, monkeypatch)
     [
         ("slightly_off_by_leave", [], ""),
         ("nan_in_both", [], ""),
-        ("cancels", [], ""),
         ("steps_by_a_number", [], ""),
-        ("tiny_and_off", [*range(6)], "elements differ"),
-        ("miscounts", [*range(6)], "output 1: .* expected 96, found 97"),
-        ("overflows", [*range(6)], "expected 112788.0, found inf"),
-        ("wrong_as_timed", [*range(6)], "expected 1.0, found 2.0"),
-        ("slightly_off", [*range(6)], r"at \[\d+, \d\] expected \S+, found \S+"),
-        ("forgets_its_psum", [*range(6)], r"at \[0\] expected 1128.0, found 28.0"),
-        ("nan_in_the_result", [0], r"at \[0, 0\] expected 1.0, found nan"),
+        ("tiny_and_off", [*range(6)], r"output \(1.01 times the reference\)"),
+        ("miscounts", [*range(6)], "output 1: expected 96, found 97"),
+        ("overflows", [*range(6)], r"\(NaN or infinite\): at \[0\] expected 112788.0, found inf"),
+        ("wrong_as_timed", [*range(6)], r"in the timed runs, at \[0, 0\] expected 1.0, found 2.0"),
+        ("slightly_off", [*range(6)], r"on every device: .* at \[0, 0\] expected 1.0, found 1.01"),
+        ("forgets_its_psum", [*range(6)], r"replicas differ\): at \[0\] expected 1128.0, found 28.0"),
+        ("nan_in_the_result", [0], r"on host 0, device 0: .* at \[0, 0\] expected 1.0, found nan"),
         ("nan_in_the_reference", [0], r"at \[0, 0\] expected nan, found 1.0"),
+        ("cancels", [*range(6)], "output of targets:cancels was not compared: it is nothing but rounding"),
+        ("reference_ends_its_process", [*range(6)], "was not compared: the process .* ended with status 7"),
     ],
 )
 def test_a_result_is_judged_by_its_reference(flow, tmp_path, name, devices, expected):
-    assert run(flow, name).passed == (not devices)
-    assert column(xrt.load_run(tmp_path).findings, "device") == devices
-    assert re.search(expected, "".join(messages(tmp_path)[:1]))
+    result = run(flow, name)
+    assert result.passed == (not devices)
+    assert sorted(row["device"] for row in result.checks.to_pylist() if not row["passed"]) == devices
+    assert len(messages(tmp_path)) == bool(devices)
+    assert re.search(expected, "".join(messages(tmp_path)))
 
 
 def test_when_every_device_is_wrong_the_reference_is_suspected(flow):
-    assert "must not use the mesh's size" in column(run(flow, "depends_on_the_mesh").cases, "ran")[0]
+    assert "meant to depend on the mesh's size" in column(run(flow, "depends_on_the_mesh").cases, "ran")[0]
 
 
 @pytest.mark.parametrize(
     ("name", "expected"),
     [
         ("reference_with_other_keys", "reference gives output 0 where fn gives output high"),
-        ("unseeded", "the driver differs in the values of input 0"),
+        ("unseeded", "the reference differs in the values of input 0"),
     ],
 )
 def test_a_reference_that_cannot_be_compared_is_bad_input(flow, name, expected):
@@ -123,7 +128,7 @@ def test_a_driver_whose_inputs_differ_in_the_last_bit_is_noted_and_passes(flow):
     result = run(flow, "rounds_otherwise_on_the_driver")
     assert (result.passed, column(result.cases, "ran")) == (
         True,
-        ["the driver differs in the values of input 0"],
+        ["the reference differs in the values of input 0"],
     )
 
 
@@ -172,16 +177,47 @@ def test_a_modules_jax_settings_hold_for_its_own_cases_alone(flow):
         assert run(flow, "slightly_off_by_leave", repeat=repeat).passed
 
 
-def test_above_the_limit_the_reference_is_skipped_and_the_rest_still_checked(flow, tmp_path):
-    result = run(flow, "forgets_its_psum", reference_limit=399)
-    skipped = {row["detail"] for row in result.checks.to_pylist() if row["passed"] is None}
-    assert skipped == {
-        "not compared with a reference: its arrays take 400 B, above the reference_limit of 399 B"
-    }
-    assert not result.passed
-    assert "differs from its replica" in messages(tmp_path)[0]
-    assert not run(flow, "nan_in_both", reference_limit=1).passed
-    assert messages(tmp_path)[-1].endswith("at [0, 0] expected a number, found nan")
+def test_a_host_computes_the_reference_that_the_driver_may_not_hold(flow, tmp_path, monkeypatch):
+    (folder := tmp_path / "on-the-driver-alone").mkdir()
+    monkeypatch.chdir(folder)
+    monkeypatch.setattr(supplying, "DRIVER_BYTES", 0)
+    np.save("a.npy", targets.ROWS)
+    result = run(flow, "from_a_file_by_hand")
+    assert (result.passed, column(result.outputs, "reference")) == (
+        True,
+        ["the target on one CPU device on host 0"],
+    )
+    assert not run(flow, "reference_ends_its_process").passed
+    assert "ended with status 7" in messages(tmp_path)[0]
+
+
+def test_a_host_ends_its_helper_before_the_case(pod, flow, monkeypatch):
+    monkeypatch.setattr(supplying, "DRIVER_BYTES", 0)
+    assert not run(flow, "negated_when_sharded").passed
+    assert on_host(pod[0], 0, lambda: len(psutil.Process().children())) == 0
+
+
+@pytest.mark.parametrize(
+    ("target", "mesh", "is_right"),
+    [
+        ("known_verdicts:right_cancelling", "6", True),
+        ("known_verdicts:wrong_masked", "6", False),
+        ("targets:plain", "3", True),
+        ("targets:negated_when_sharded", "3", False),
+    ],
+)
+def test_the_pod_computes_the_reference_that_no_host_can_hold(flow, target, mesh, is_right):
+    result = flow.run("function", target=target, reference_limit=1, **ONCE)
+    compared = f"the target for one device, partitioned by the compiler on the mesh {mesh}"
+    assert (result.passed, set(column(result.outputs, "reference"))) == (is_right, {compared})
+    assert f"reference_limit is 1 B, so the reference was {compared}" in column(result.cases, "ran")[0]
+
+
+def test_a_reference_of_the_users_that_fits_nowhere_fails_the_case(flow, tmp_path):
+    result = run(flow, "slightly_off_by_leave", reference_limit=1)
+    assert (column(result.cases, "status"), result.timings.num_rows) == (["failed"], 0)
+    assert column(xrt.load_run(tmp_path).findings, "kind") == ["not_compared"]
+    assert "reference_limit is 1 B; check a smaller size" in messages(tmp_path)[0]
 
 
 def test_a_target_that_raises_on_one_host_names_it_and_spares_the_gang(flow, tmp_path):

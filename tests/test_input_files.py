@@ -111,6 +111,11 @@ def test_a_value_that_narrowing_would_change_is_refused(tmp_path, value, dtype):
         read(tmp_path, npy(np.array([1, value])), dtype)
 
 
+def test_a_value_that_would_flush_to_zero_is_refused(tmp_path):
+    with pytest.raises(TargetError, match="holds 1e-40, which would flush to zero in float32"):
+        read(tmp_path, npy(np.array([0, 1e-37, 1e-40])), "float32")
+
+
 @pytest.mark.parametrize("write", [npy, lambda values: parquet(lone(values), row_group_size=len(values))])
 def test_a_large_file_is_never_held_whole(tmp_path, monkeypatch, write):
     for module in (files, tables):

@@ -2,6 +2,7 @@
 
 import re
 
+import in_process
 import numpy as np
 import pytest
 from support import ROOT
@@ -9,8 +10,6 @@ from support import ROOT
 import xrt
 from xrt.config.load import load_config
 from xrt.orchestrator.preview import describe_plan
-from xrt.stages.sharded import rehearser
-from xrt.stages.sharded.dtypes import default_rtol
 from xrt.stages.sharded.target import TargetError
 
 MINE = """
@@ -26,10 +25,9 @@ def planned(target):
     return describe_plan(load_config("smoke", [f"stages={{function: {{target: '{target}'}}}}"]))
 
 
-def mistake(target, folder):
+def mistake(target):
     with pytest.raises(TargetError) as caught:
-        rehearser.describe(target, (4,), 2**20, mode=None, fallback=None)
-        rehearser.reference(target, (4,), 0, folder)
+        in_process.judge(target)
     return str(caught.value)
 
 
@@ -46,11 +44,17 @@ def mistake(target, folder):
         ("targets:no_comma", "inputs must be a tuple, with a comma after a lone input"),
         ("targets:too_many_specs", "in_specs has the form (*, *), but the inputs have the form (*,)"),
         ("targets:reference_of_another_shape", "gives output the shape [4], and fn gives it [24, 4]"),
+        ("targets:underflows", "input 0 holds 1e-40, which would flush to zero in float32"),
+        ("targets:number_underflows", "input 1 holds 1e-50, which would flush to zero in float32"),
+        (
+            "targets:state_of_other_leaves",
+            "input 0 has other leaves there, so its State cannot take its static",
+        ),
         ("targets:missing_file", "cannot read absent.npy: No such file"),
     ],
 )
-def test_a_mistake_is_named(tmp_path, target, expected):
-    assert expected in mistake(target, tmp_path)
+def test_a_mistake_is_named(target, expected):
+    assert expected in mistake(target)
 
 
 @pytest.mark.parametrize(
@@ -61,9 +65,9 @@ def test_a_mistake_is_named(tmp_path, target, expected):
         ("raises_in_the_reference", "reference raised ZeroDivisionError"),
     ],
 )
-def test_the_traceback_is_the_users_alone(tmp_path, monkeypatch, name, expected):
+def test_the_traceback_is_the_users_alone(monkeypatch, name, expected):
     monkeypatch.chdir(ROOT)
-    message = mistake(f"targets:{name}", tmp_path)
+    message = mistake(f"targets:{name}")
     assert expected in message
     assert re.findall(r'File "(.*?)"', message) == ["tests/targets.py"]
 
@@ -100,11 +104,3 @@ def test_a_cases_id_follows_the_users_code_and_files_but_not_their_folder(tmp_pa
 
     ids = [case_id("a", "+", 0), case_id("b", "+", 0), case_id("c", "-", 0), case_id("d", "+", 1)]
     assert (ids[0] == ids[1], len(set(ids))) == (True, 3)
-
-
-@pytest.mark.parametrize(
-    ("types", "rtol"),
-    [("f32", 1e-3), ("f32 bf16", 2**-5), ("f16", 2**-8), ("bf16 f8E4M3FN", 0.25)],
-)
-def test_the_default_tolerance_follows_the_narrowest_float(types, rtol):
-    assert default_rtol(" ".join(f"tensor<4x{name}>" for name in types.split())) == rtol

@@ -22,8 +22,14 @@ PLANTS = {
     ),
     "differing_constant": ("diverged", r"in the program\n(.*\n)*-.*constant dense<digest.*\n\+.*constant"),
     "corrupted_element": ("wrong_result", r"on host 1, device 3: .* at \[15, 3\] expected \S+, found \S+"),
-    "swapped_shards": ("wrong_result", r"on host 1, device 2: .* It is the shard that starts at \[12, 0\]"),
-    "differing_replica": ("wrong_result", r"on host 1, device 3: output differs from its replica on host 0"),
+    "swapped_shards": (
+        "wrong_result",
+        r"on host 1, devices 2, 3: .* the one at \[8, 0\] holds the one at \[12, 0\]",
+    ),
+    "differing_replica": (
+        "wrong_result",
+        r"on host 1, device 3: output \(replicas differ\): it differs from its replica on host 0",
+    ),
 }
 
 

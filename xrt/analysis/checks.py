@@ -1,5 +1,9 @@
 """Boils checks down to a row for each case, or for each check."""
 
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from typing import Any
+
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -22,3 +26,17 @@ def remarks(checks: pa.Table) -> pa.Table:
     """What passing checks had to say, such as a model's completion, each once."""
     remarked = checks.filter(pc.field("passed") & pc.field("detail").is_valid())
     return remarked.group_by(["stage", "case_id", "check", "detail"], use_threads=False).aggregate([])
+
+
+def unpassed_outputs(outputs: pa.Table) -> defaultdict[tuple[str, str], list[Mapping[str, Any]]]:
+    """By stage and case, the worst first."""
+    cases = defaultdict(list)
+    unpassed = outputs.filter(~pc.field("passed") | pc.field("passed").is_null()).drop_columns("fingerprint")
+    for row in worst_first(unpassed.to_pylist()):
+        cases[row["stage"], row["case_id"]].append(row)
+    return cases
+
+
+def worst_first(outputs: Iterable[Mapping[str, Any]]) -> list[Mapping[str, Any]]:
+    """Rows of `outputs`. Those that were not compared come last."""
+    return sorted(outputs, key=lambda row: (row["share"] is None, -(row["ratio"] or 0)))

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import jax
@@ -57,12 +58,12 @@ def mesh_named(jaxpr: Any) -> Mesh | None:
     return None
 
 
-def bind_alone(eqn: Any, operands: Sequence[Any]) -> list[Any]:
-    """On whole arrays, with no mesh."""
+def bind_alone(eqn: Any, operands: Sequence[Any], mesh: AbstractMesh | None = None) -> list[Any]:
+    """Without the shardings that it was traced with: on whole arrays, or under another mesh."""
     if eqn.primitive.name in PLACEMENTS:
         return list(operands)
     params = {name: None if isinstance(value, Sharding) else value for name, value in eqn.params.items()}
-    with eqn.ctx.manager, no_mesh():
+    with eqn.ctx.manager, no_mesh(), jax.sharding.use_abstract_mesh(mesh) if mesh else nullcontext():
         return _bound(eqn, operands, params)
 
 

@@ -20,12 +20,15 @@ _CALLS = (
     *("jit", "pjit", "closed_call", "core_call", "eval_jaxpr", "remat", "remat2", "checkpoint"),
     *("custom_jvp_call", "custom_vjp_call", "custom_vmap_call"),
 )
-_CONTROL = ("scan", "while", "cond")
+CONTROL = ("scan", "while", "cond")
 Opens = Callable[[Any], bool]
 
 
 def import_jaxpr(jaxpr: Any, inputs: list[Value], opens: Opens) -> Graph:
-    """Nodes that have neither effects nor readers are left out, as `jax.jit` would leave them."""
+    """Nodes that have neither effects nor readers are left out, as `jax.jit` would leave them.
+
+    `opens` is asked about control flow, `shard_map` and `custom_partitioning`, which are otherwise one node.
+    """
     return _block(jaxpr, [], inputs, opens, None)
 
 
@@ -62,13 +65,13 @@ class _Importer:
 
     def _add(self, eqn: Any, operands: list[Value], origin: Any) -> list[Value]:
         op = eqn.primitive.name
-        if op in _CALLS:
+        if op in _CALLS or (op == "custom_partitioning" and self._opens(eqn)):
             callee = next(eqn.params[name] for name in ("jaxpr", "call_jaxpr", "call") if name in eqn.params)
             file = getattr(callee, "jaxpr", callee).debug_info.func_filename
             return self.inline(callee, operands, (origin or eqn) if not file or is_machinery(file) else None)
         outputs = [Value(var.aval, name=f"the result of {op_name(eqn)}") for var in eqn.outvars]
         blocks: list[Graph] = []
-        if op in _CONTROL and self._opens(eqn):
+        if op in (*CONTROL, "shard_map") and self._opens(eqn):
             if plain := _rewritten(eqn):
                 traced = jax.make_jaxpr(plain)(*(value.aval for value in operands))
                 return self.inline(traced, operands, origin or eqn)
@@ -83,6 +86,9 @@ class _Importer:
         def own(jaxpr: Any, outer: int) -> list[Value]:
             return [Value(aval, name=f"an operand of {op}") for aval in jaxpr.in_avals[outer:]]
 
+        if op == "shard_map":
+            body = getattr(params["jaxpr"], "jaxpr", params["jaxpr"])
+            return operands, [block(params["jaxpr"], [], [Value(var.aval) for var in body.invars])]
         if op == "cond":
             return operands[:1], [block(branch, operands[1:], []) for branch in params["branches"]]
         if op == "scan":

@@ -29,7 +29,7 @@ class Node:
     inputs: list[Value]
     outputs: list[Value]
     origin: Any  # The equation whose traceback has the user's line.
-    # Of control flow that the host steers. They read the outer graph's values directly.
+    # Of control flow or a `shard_map` that was opened. They read the outer graph's values directly.
     blocks: Sequence["Graph"] = ()
 
     @property

@@ -10,12 +10,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
+from jax.extend.core import jaxprs_in_params
 
 from xrt.config.shipped import PACKAGE
 
 _STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib")).resolve()
 _JAX = Path(jax.__file__).resolve().parent
-_TRACING = "xrt/graph/tracing.py"
+_TRACERS = "xrt/graph/tracing.py", "xrt/stages/sharded/bound.py"
 
 
 class Source(NamedTuple):
@@ -33,7 +34,16 @@ def is_machinery(file: str) -> bool:
 
 def source_of(eqn: Any) -> Source:
     frames = eqn.source_info.traceback.frames if eqn.source_info.traceback else ()
-    return _innermost((frame.file_name, frame.line_num) for frame in frames) or Source("an unknown line", "")
+    called = _innermost((frame.file_name, frame.line_num) for frame in frames)
+    return called or _definition(eqn) or Source("an unknown line", "")
+
+
+def _definition(eqn: Any) -> Source | None:
+    """A `shard_map` that is the whole function is called by xrt, so its body's line stands for it."""
+    bodies = (body.debug_info for body in jaxprs_in_params(eqn.params))
+    return _innermost(
+        (body.func_filename, body.func_lineno) for body in bodies if body.func_filename and body.func_lineno
+    )
 
 
 def place_of_error(error: BaseException) -> str | None:
@@ -44,7 +54,7 @@ def place_of_error(error: BaseException) -> str | None:
 
 def _innermost(frames: Iterable[tuple[str, int]]) -> Source | None:
     """Within the traced function. An installed library's line serves only if the user has none there."""
-    inside = itertools.takewhile(lambda frame: not frame[0].endswith(_TRACING), frames)
+    inside = itertools.takewhile(lambda frame: not frame[0].endswith(_TRACERS), frames)
     theirs = [frame for frame in inside if not is_machinery(frame[0])]
     if not theirs:
         return None

@@ -9,6 +9,7 @@ import numpy as np
 
 from xrt.config import hardware, values
 from xrt.graph import equations, markers
+from xrt.graph.importing import CONTROL
 from xrt.graph.sources import source_of
 from xrt.graph.tpu_compiler import Compiler, asking
 from xrt.runtime.errors import ArgumentError, ProgramError
@@ -61,6 +62,8 @@ class Support:
 
     def opens(self, eqn: Any) -> bool:
         """Whether control flow holds anything that a partition cannot."""
+        if eqn.primitive.name not in CONTROL:
+            return False
         inside = list(equations.nested(eqn))
         is_hosted = any(map(markers.is_to_host, inside))
         is_excluded = any(self.excludes(var.aval) for at in inside for var in at.outvars)

@@ -1,5 +1,6 @@
 """Runs one case, on as many gangs as it takes, rates it, and commits it."""
 
+import functools
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
@@ -10,7 +11,7 @@ import pyarrow.compute as pc
 
 from xrt.config.schema import DrillConfig
 from xrt.orchestrator import drilling
-from xrt.orchestrator.fit import why_too_large
+from xrt.orchestrator.fit import roomiest, why_too_large
 from xrt.orchestrator.inputs import shard_inputs
 from xrt.orchestrator.plan import supply_for, why_idle
 from xrt.orchestrator.progress import Progress
@@ -20,6 +21,7 @@ from xrt.orchestrator.verdicts import failed_checks, why_stopped
 from xrt.pod.gang import Gang, Gathered
 from xrt.results.store import RunStore
 from xrt.results.tables import Finding, make_table
+from xrt.stages.arrays import HostHelp
 from xrt.stages.case import KINDS, Case
 
 
@@ -78,12 +80,16 @@ class Executor:
         if why := why_idle(case, size) or why_too_large(need, size, rooms, hosts):
             record.commit("skipped", why)
             return
-        supply = supply_for(case, size)
+        helper, free, together = roomiest(need, rooms, hosts)
+        supply = supply_for(
+            case, size, HostHelp(helper, free, together, functools.partial(gang.rehearse, helper))
+        )
         shard_inputs(gang, supply.arrays, hosts)
         drill = drilling.arm(self._drill, self._store, case, hosts)
         got = gang.run_case(case, hosts, supply.brief, drill, record.while_running)
         checks = got.tables["checks"]
-        findings = why_stopped(case.stage, got.stops, supply.fingerprint) + failed_checks(checks)
+        findings = why_stopped(case.stage, got.stops, supply.fingerprint)
+        findings += failed_checks(checks, got.tables["outputs"].to_pylist())
         if [finding.kind for finding in findings] == ["out_of_memory"]:
             self._recovery.record(findings, case.key)
             record.commit("error", findings[0].headline)

@@ -34,3 +34,16 @@ def why_too_large(
                     f"needs {format_size(total)} on {where}, which has {format_size(max(free, 0))} to spare"
                 )
     return None
+
+
+def roomiest(need: Footprint, rooms: Sequence[Room], hosts: Sequence[int]) -> tuple[int, int, int]:
+    """A host, what it has free while the case's arrays arrive, and what all have free together.
+
+    Those arrays are under half of a host's need.
+    """
+    sharers = Counter(pool for room in rooms for pool in room.pools)
+    spare = [
+        min(free - sharers[at] * need.per_host // 2 for at, free in room.pools.items()) for room in rooms
+    ]
+    each = min(free // sharers[at] for room in rooms for at, free in room.pools.items())
+    return hosts[spare.index(max(spare))], max(spare), each * len(hosts)

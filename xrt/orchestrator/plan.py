@@ -15,7 +15,7 @@ from xrt.errors import InputError
 from xrt.orchestrator.needs import describe, unmet_need
 from xrt.orchestrator.pipelines import find_pipeline
 from xrt.pod.subsets import PodShape
-from xrt.stages.arrays import Supply
+from xrt.stages.arrays import HostHelp, Supply
 from xrt.stages.case import KINDS, Case
 from xrt.stages.group import GroupSize
 from xrt.stages.kind import StageKind
@@ -201,8 +201,8 @@ def why_idle(case: Case, size: GroupSize) -> str | None:
     return _ask(KINDS[case.kind].why_skip, case, size)
 
 
-def supply_for(case: Case, size: GroupSize) -> Supply:
-    return _ask(KINDS[case.kind].supply, case, size, case.seed) or Supply()
+def supply_for(case: Case, size: GroupSize, host: HostHelp) -> Supply:
+    return _ask(KINDS[case.kind].supply, case, size, case.seed, host) or Supply()
 
 
 def _ask(hook: Callable[..., T] | None, case: Case, *arguments: object) -> T | None:

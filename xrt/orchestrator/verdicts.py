@@ -4,36 +4,74 @@ import difflib
 import itertools
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from xrt.analysis.checks import worst_first
 from xrt.errors import InputError
 from xrt.pod.blame import OUT_OF_MEMORY
 from xrt.results.tables import Finding
 from xrt.stages.agreement import CaseStopError, DivergenceError, Fingerprint, MistakeError, RefusalError
-from xrt.wording import numbered
+from xrt.wording import numbered, plural
 
 _DIFF_LINES, _SIDE_LINES = 20, 6
 _LINE_CHARACTERS = 240
 _VALUE_NAME = re.compile(r"%(\d+|\w+_\d+)\b")
 
 
-def failed_checks(checks: pa.Table) -> list[Finding]:
+def failed_checks(checks: pa.Table, outputs: Sequence[Mapping[str, Any]] = ()) -> list[Finding]:
+    """A device whose failure the rows of `outputs` explain gets no finding of its own."""
     failed = checks.filter(pc.invert(checks["passed"])).to_pylist()
+    leaves = worst_first(row for row in outputs if row["passed"] is False)
+    explained = {device for row in leaves for device in row["devices"]}
+    hosts = dict(zip(checks["device"].to_pylist(), checks["host"].to_pylist(), strict=True))
+    of_leaves = list(_failed_outputs(failed[0]["check"], leaves, hosts)) if leaves else []
+    failed = [row for row in failed if row["device"] not in explained]
     # Every host compiles the same program, so a failed audit is no host's fault.
     audits = dict.fromkeys(row["detail"] for row in failed if row["check"] == "audit")
-    return [Finding("optimized_away", detail) for detail in audits] + [
-        Finding(
-            "wrong_result",
-            f"{row['check']} is wrong on host {row['host']}, device {row['device']}: {row['detail']}",
-            row["host"],
-            row["device"],
-        )
-        for row in failed
-        if row["check"] != "audit"
-    ]
+    return (
+        of_leaves
+        + [Finding("optimized_away", detail) for detail in audits]
+        + [
+            Finding(
+                "wrong_result",
+                f"{row['check']} is wrong on host {row['host']}, device {row['device']}: {row['detail']}",
+                row["host"],
+                row["device"],
+            )
+            for row in failed
+            if row["check"] != "audit"
+        ]
+    )
+
+
+def _failed_outputs(
+    check: str, leaves: Sequence[Mapping[str, Any]], hosts: Mapping[int, int]
+) -> Iterator[Finding]:
+    """Hosts are blamed one by one only if they are few. Otherwise the fault is the program's."""
+    wrong = [row for row in leaves if row["share"] is not None]
+    at_fault = sorted({hosts[device] for row in wrong for device in row["devices"]})
+    are_few = 2 * len(at_fault) <= len(set(hosts.values())) or len(at_fault) == 1
+    for host in at_fault if are_few else [None]:
+        own = [row for row in wrong if host is None or host in map(hosts.get, row["devices"])]
+        devices = sorted({at for row in own for at in row["devices"] if host in (None, hosts[at])})
+        where = f"{numbered('host', at_fault if host is None else [host])}, {numbered('device', devices)}"
+        where = "every device" if len(devices) == len(hosts) > 1 else where
+        worst = own[0]
+        looks = f" ({worst['symptom']})" if worst["symptom"] else ""
+        message = f"{check} is wrong on {where}: {worst['leaf']}{looks}: {worst['detail']}{_others(own)}"
+        yield Finding("wrong_result", message, host, devices[0] if len(devices) == 1 else None)
+    if blind := [row for row in leaves if row["share"] is None]:
+        headline, newline, rest = blind[0]["detail"].partition("\n")
+        message = f"{blind[0]['leaf']} of {check} was not compared: {headline}{_others(blind)}{newline}{rest}"
+        yield Finding("not_compared", message)
+
+
+def _others(leaves: Sequence[object]) -> str:
+    return f"; likewise {plural(len(leaves) - 1, 'more output')}" if len(leaves) > 1 else ""
 
 
 def why_stopped(stage: str, stops: Mapping[int, CaseStopError], drivers: Fingerprint) -> list[Finding]:

@@ -44,6 +44,10 @@ class StageResult:
     def checks(self) -> pa.Table:
         return self._store.read("checks", self._keys)
 
+    @cached_property
+    def outputs(self) -> pa.Table:
+        return self._store.read("outputs", self._keys)
+
 
 class Workflow:
     """Runs stages on a pod, and replaces a gang that fails. xrt makes it and hands it to `pipeline(flow)`."""

@@ -173,6 +173,15 @@ class Gang:
         answers = self._actors.call("memcpy_seconds", arguments, "while timing memcpy")
         return float(answers[0])
 
+    def rehearse(self, host: int, *question: Any) -> Any:
+        """The host only waits for its helper, which looks like a stall. So the helper keeps the time."""
+        seconds = self._config.timeouts.case
+        limit, doing = Deadline(seconds + _MARGIN_SECONDS, "timeouts.case"), "while computing a reference"
+        answer = self._actors.call("rehearse", {host: (seconds, *question)}, doing, limit)[host]
+        if isinstance(answer, Exception):
+            raise answer
+        return answer
+
     def expect(self, hosts: Sequence[int], layouts: Mapping[str, Layout]) -> dict[int, dict[str, set[Index]]]:
         """Tells the hosts of the next case's arrays. Each answers with the parts that it wants."""
         arguments = dict.fromkeys(hosts, (hosts, layouts))

@@ -1,5 +1,6 @@
 """The actor that runs on each host."""
 
+import contextlib
 import functools
 import os
 import socket
@@ -34,6 +35,8 @@ from xrt.stages.drills import drilled
 from xrt.stages.group import Group
 from xrt.stages.loop import Bench
 from xrt.stages.meshes import parts_held
+from xrt.stages.sharded.rehearsal import Rehearsals
+from xrt.stages.sharded.target import TargetError
 from xrt.stages.wiring import Wiring
 
 # Methods in this group answer while the host is busy with a case.
@@ -69,6 +72,8 @@ class Host:
         self._host = host
         self._inputs: dict[str, LocalParts] = {}  # Of the next case.
         self._vitals = Vitals()
+        self._helpers = contextlib.ExitStack()
+        self._rehearsals: Rehearsals | None = None
         # The case under way, or one that raised, with the columns that its rows share.
         self._running: tuple[Bench, dict[str, Any]] | None = None
         if slices == 1:
@@ -136,6 +141,14 @@ class Host:
     def memcpy_seconds(self, size_bytes: int) -> float:
         return machine.memcpy_seconds(size_bytes)
 
+    def rehearse(self, seconds: float, *question: Any) -> Any:
+        """Answers in a process of its own, which ends as the next case begins and gives its memory back."""
+        self._rehearsals = self._rehearsals or Rehearsals(self._helpers, seconds)
+        try:
+            return self._rehearsals.ask(*question)
+        except TargetError as error:
+            return error
+
     def expect(self, hosts: Sequence[int], layouts: Mapping[str, Layout]) -> dict[str, set[Index]]:
         """Makes room for the parts of each array that this host's devices hold, and says which they are."""
         group = self._group(hosts)
@@ -147,6 +160,8 @@ class Host:
             self._inputs[name].receive(part, ray.get(piece))
 
     def run_case(self, case: Case, hosts: Sequence[int], brief: object, drill: DrillConfig | None) -> Report:
+        self._helpers.close()
+        self._rehearsals = None
         client, inputs, self._inputs = startup.get_client(case.client), self._inputs, {}
         bench = Bench(client, self._group(hosts), case.seed, inputs, self._roster.trace or case.trace, brief)
         shared = {
@@ -161,7 +176,7 @@ class Host:
         self._running = bench, shared
         measured = bench.measure(drilled(drill, case.kind, stage) if drill else stage)
         self._running = None
-        rows = {"timings": measured.timings, "checks": measured.checks, "metrics": measured.metrics}
+        rows = {name: getattr(measured, name) for name in ("timings", "checks", "outputs", "metrics")}
         tables = {name: to_ipc(make_table(name, rows[name], **shared)) for name in rows}
         wrong = [shared | row for row in measured.checks if row["passed"] is False]
         return Report(tables, measured.ran, measured.trace, measured.stop, wrong)

@@ -9,7 +9,8 @@ from xml.etree.ElementTree import Element, SubElement
 
 import pyarrow.compute as pc
 
-from xrt.report import text
+from xrt.analysis.checks import summarize_checks, unpassed_outputs
+from xrt.report import outputs, text
 from xrt.results.run import Run
 from xrt.wording import printable
 
@@ -27,6 +28,10 @@ def junit(run: Run) -> bytes:
         stages[case["stage"]].append(case)
     unchecked = run.checks.filter(pc.is_null(run.checks["passed"])).to_pylist()
     skipped = {(row["stage"], row["case_id"]): row["detail"] for row in unchecked}
+    leaves = unpassed_outputs(run.outputs)
+    devices = {
+        (row["stage"], row["case_id"]): row["checked"] for row in summarize_checks(run.checks).to_pylist()
+    }
 
     root = Element("testsuites", name="xrt")
     _verdict(_suite(root, "run", run), run, findings[None, None])
@@ -36,7 +41,13 @@ def junit(run: Run) -> bytes:
             key = stage, case["case_id"]
             test = _test(suite, name, case["wall_seconds"])
             if case["status"] != "passed":
-                _outcome(test, _OUTCOMES[case["status"]], case["reason"] or "not run", findings[key])
+                _outcome(
+                    test,
+                    _OUTCOMES[case["status"]],
+                    case["reason"] or "not run",
+                    findings[key],
+                    outputs.as_text(leaves[key], devices.get(key, 0)),
+                )
             elif key in skipped:
                 _outcome(test, "skipped", skipped[key], [])
     for parent in (*root, root):
@@ -91,10 +102,12 @@ def _test(suite: Element, name: str, seconds: float | None) -> Element:
     return SubElement(suite, "testcase", classname=classname, name=name, time=f"{seconds or 0:.3f}")
 
 
-def _outcome(test: Element, tag: str, message: str, findings: Sequence[Row]) -> None:
+def _outcome(
+    test: Element, tag: str, message: str, findings: Sequence[Row], details: Sequence[str] = ()
+) -> None:
     outcome = SubElement(test, tag, message=message)
     if findings:
         lines = [f"{finding['kind']}: {finding['message']}" for finding in findings[:_FINDINGS_SHOWN]]
         more = [f"... and {len(findings) - len(lines)} more"] if len(findings) > len(lines) else []
-        outcome.text = "\n".join(lines + more)
+        outcome.text = "\n".join([*lines, *more, *details])
         outcome.set("type", findings[0]["kind"])

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from xrt.report import text
+from xrt.report import outputs, text
 from xrt.wording import plural
 
 Row = dict[str, Any]
@@ -25,6 +25,7 @@ class StageView:
     lead: str | None
     grids: Sequence[Grid] = ()
     notes: Sequence[str] = ()
+    parts: Sequence["StageView"] = ()  # For each case with outputs that did not pass.
 
 
 def stage_views(summary: Row) -> Iterator[StageView]:
@@ -44,7 +45,23 @@ def stage_views(summary: Row) -> Iterator[StageView]:
         rest = [at for at in zip(labels_of(cases), cases, strict=True) if at[1]["case_id"] not in shown]
         tables = _scaling_rows(points), _case_rows(rest), _fit_rows(fits)
         lead = _passes_line(passes) if passes else None
-        yield StageView(heading, lead, [grid(rows) for rows in tables if rows], list(_notes(cases)))
+        grids = [grid(rows) for rows in tables if rows]
+        yield StageView(heading, lead, grids, list(_notes(cases)), list(_output_views(stage, cases)))
+
+
+def _output_views(stage: str, cases: Sequence[Row]) -> Iterator[StageView]:
+    """Cases of which the same is said, as on two clients, share one."""
+    labels, views = defaultdict(list), {}
+    for label, case in zip(labels_of(cases), cases, strict=True):
+        if case["outputs"]:
+            rows, notes = (
+                outputs.table_rows(case["outputs"], case["checks"]["checked"]),
+                list(outputs.notes(case["outputs"])),
+            )
+            views[key := str([rows, notes])] = [grid(rows)] if rows else [], notes
+            labels[key].append(label)
+    for key, view in views.items():
+        yield StageView(f"{stage}: outputs of {', '.join(labels[key])}", None, *view)
 
 
 def by_stage(rows: Sequence[Row]) -> dict[str, list[Row]]:

@@ -2,6 +2,7 @@
 
 import json
 import shlex
+import sys
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 from rich.console import Console
 from rich.text import Text
 
-from xrt.analysis.checks import remarks, summarize_checks
+from xrt.analysis.checks import remarks, summarize_checks, unpassed_outputs
 from xrt.analysis.digest import digest
 from xrt.analysis.scaling import scaling_points, size_fits
 from xrt.config.microbenchmarks.convert import notes
@@ -47,10 +48,11 @@ def summarize(run: Run) -> dict[str, Any]:
     said = defaultdict(list)
     for row in remarks(run.checks).to_pylist():
         said[row["stage"], row["case_id"]].append(f"{row['check']}: {row['detail']}")
-    cases = described_cases(run)
+    cases, outputs = described_cases(run), unpassed_outputs(run.outputs)
     for case in cases:
         key = case["stage"], case["case_id"]
         case.update(timings=timings[key], checks=checks.get(key), remarks=said[key])
+        case["outputs"] = [{name: _finite(cell) for name, cell in row.items()} for row in outputs[key]]
     counts = defaultdict(set)
     for case in cases:
         counts[case["stage"]].add(case["hosts"])
@@ -68,6 +70,11 @@ def summarize(run: Run) -> dict[str, Any]:
         "fits": size_fits(swept),
         "ceilings": run.ceilings,
     }
+
+
+def _finite(cell: Any) -> Any:
+    """JSON has no infinity."""
+    return min(cell, sys.float_info.max) if isinstance(cell, float) else cell
 
 
 def print_summary(run: Run, console: Console) -> None:
@@ -153,3 +160,5 @@ def _print_stage(view: StageView, console: Console) -> None:
         text.print_grid(*grid, console)
     for note in view.notes:
         console.print(note, soft_wrap=True)
+    for part in view.parts:
+        _print_stage(part, console)

@@ -73,6 +73,10 @@ class Run:
         return self._read("checks")
 
     @cached_property
+    def outputs(self) -> pa.Table:
+        return self._read("outputs")
+
+    @cached_property
     def metrics(self) -> pa.Table:
         return self._read("metrics")
 

@@ -81,6 +81,22 @@ SCHEMAS = {
         detail=_TEXT,
         digest=_TEXT,
     ),
+    "outputs": _schema(
+        case_id=_TEXT,
+        stage=_TEXT,
+        leaf=_TEXT,
+        passed=pa.bool_(),
+        error=_REAL,
+        noise=_REAL,
+        ratio=_REAL,
+        share=_REAL,
+        devices=pa.list_(_INT),
+        symptom=_TEXT,
+        detail=_TEXT,
+        sources=pa.list_(_TEXT),
+        reference=_TEXT,
+        fingerprint=pa.list_(_REAL),
+    ),
     "metrics": _schema(case_id=_TEXT, stage=_TEXT, host=_INT, name=_TEXT, value=_REAL),
     "findings": _schema(
         kind=_TEXT, host=_INT, device=_INT, peer=_INT, case_id=_TEXT, stage=_TEXT, message=_TEXT

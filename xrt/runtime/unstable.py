@@ -209,6 +209,11 @@ def scan_counts(params: Mapping[str, Any]) -> tuple[int, int]:
     return len(consts), len(carried)
 
 
+def manual_axes(params: Mapping[str, Any]) -> frozenset[Hashable]:
+    """Those that a `shard_map` takes over."""
+    return frozenset(params["newly_manual_axes"])
+
+
 def key_impl(dtype: Any) -> Any:
     return dtype._impl
 

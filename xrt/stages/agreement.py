@@ -15,6 +15,9 @@ Fingerprint = Mapping[str, str]
 PROGRAM, ERROR = "the program", "the error that it met"
 _LONG_CONSTANT = re.compile(r"(?<=dense<)[^>]{200,}")
 
+# `custom_partitioning` writes the address of a Python object into the program.
+_POINTER = re.compile(r'(@CustomSPMDPartitioning\(.*?backend_config = ")\d+')
+
 
 class CaseStopError(Exception):
     """Every host of a case raises one at the same point, so the gang can go on with the next case."""
@@ -45,7 +48,8 @@ def digest(data: bytes | memoryview) -> str:
 
 def program_text(program: Program) -> str:
     """Long constants become digests, which keeps a diff short."""
-    return _LONG_CONSTANT.sub(lambda match: f"digest {digest(match[0].encode())}", program.stablehlo)
+    text = _POINTER.sub(r"\1", program.stablehlo)
+    return _LONG_CONSTANT.sub(lambda match: f"digest {digest(match[0].encode())}", text)
 
 
 def fingerprint_of(program: Program, group: Group) -> Fingerprint:

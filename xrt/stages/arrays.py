@@ -68,6 +68,16 @@ class LocalParts:
 
 
 @dataclass(frozen=True)
+class HostHelp:
+    """A host that can do for the driver what takes too much memory there."""
+
+    number: int
+    free_bytes: int
+    pod_bytes: int  # What all the hosts of the case have free together.
+    ask: Callable[..., Any]  # Like `Rehearsals.ask`, in a process on that host.
+
+
+@dataclass(frozen=True)
 class Supply:
     """What the driver gives a case's hosts, besides its parameters."""
 

@@ -30,8 +30,7 @@ def holding(condition: object, otherwise: str) -> Verdict:
     return Verdict(True) if condition else Verdict(False, detail=otherwise)
 
 
-def compare(found: np.ndarray, reference: Expected, tolerance: float = 0, rtol: float = 0) -> Verdict:
-    """An element may miss by `tolerance`, plus `rtol` times what is expected there."""
+def compare(found: np.ndarray, reference: Expected, tolerance: float = 0) -> Verdict:
     if not np.isfinite(tolerance):  # It would let anything pass.
         return Verdict(False, np.inf, "the reference itself is not finite")
     expected = reference.values
@@ -55,17 +54,15 @@ def compare(found: np.ndarray, reference: Expected, tolerance: float = 0, rtol: 
         with np.errstate(invalid="ignore"):
             errors = np.abs(ours.astype(wide) - theirs.astype(wide))
             errors = np.where(same, 0, np.where(np.isnan(errors), np.inf, errors))
-            is_close = np.isfinite(errors) & (errors <= tolerance + rtol * np.abs(theirs.astype(wide)))
         # With no tolerance, 64-bit integers must not pass by rounding to the same float.
-        differs = ~(same | is_close) if tolerance or rtol else ~same
+        differs = errors > tolerance if tolerance else ~same
         if not wrong:
             first = start + int(differs.argmax())
         wrong, max_error = wrong + int(differs.sum()), max(max_error, float(errors.max()))
     if not wrong:
         return Verdict(True, max_error)
     index = global_index(first, found.shape, reference.origin)
-    beyond = f" by more than {tolerance:.3g}" if tolerance or rtol else ""
-    beyond += f" plus {rtol:.3g} of their value" if rtol else ""
+    beyond = f" by more than {tolerance:.3g}" if tolerance else ""
     place = f"at {index} expected {flat_expected[first]!s}, found {flat_found[first]!s}"
     return Verdict(False, max_error, f"{wrong} of {found.size} elements differ{beyond}; {place}")
 

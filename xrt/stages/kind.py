@@ -7,7 +7,7 @@ from typing import Any, Generic, TypeVar
 
 from xrt.config import values
 from xrt.runtime.program import Program
-from xrt.stages.arrays import Supply
+from xrt.stages.arrays import HostHelp, Supply
 from xrt.stages.audit import Intent
 from xrt.stages.group import Group, GroupSize
 from xrt.stages.loop import Bench
@@ -72,7 +72,7 @@ class StageKind(Generic[P]):
     # What `run` compiles, from the seed and a group that may have no real devices.
     programs: Callable[[P, Group, int], Iterable[Planned]]
     # Takes the seed. Each host gets the parts of its arrays that its devices hold.
-    supply: Callable[[P, GroupSize, int], Supply] | None = None
+    supply: Callable[[P, GroupSize, int, HostHelp], Supply] | None = None
     # Fills in defaults that depend on other parameters, and clears those that do not apply, so that equal
     # cases are one. Raises ValueError for values that are each valid but do not go together.
     settle: Callable[[P], P] | None = None

@@ -41,6 +41,7 @@ _TIMED_COUNTERS = ("transfers_in", "transfers_out", "copies", "compiles", "execu
 class Measurements:
     timings: list[Row]
     checks: list[Row]
+    outputs: list[Row]
     metrics: list[Row]
     ran: list[str]
     trace: bytes | None
@@ -86,6 +87,8 @@ class Bench:
         self.client, self.group, self.seed = client, group, seed
         self.inputs, self.brief = inputs, brief
         self.devices = list(group.local_ranks)
+        self.is_first_host = 0 in group.local_ranks.values()
+        self.outputs: list[Row] = []  # Of the whole group, so the first host alone fills them in.
         # A device can be the end of two transfers at once.
         self._threads = [ThreadPoolExecutor(1, HELPER_THREADS) for _ in range(2 * len(self.devices))]
         self._tracer = tracing.Tracer() if trace else None
@@ -117,6 +120,7 @@ class Bench:
         return Measurements(
             [row for _, _, row in self._timings] + (self._device_timings(trace) if trace else []),
             self.checks(),
+            self.outputs,
             [{"name": name, "value": counted[name]} for name in counted],
             list(self._ran),
             trace,

@@ -44,8 +44,7 @@ class Spmd:
         """The user's check is their function with no timed runs."""
         if self.check in CHECKS:
             return None
-        limit = values.size(function.REFERENCE_LIMIT)
-        return function.Function(0, 0, self.check, self.mesh or function.ONE_AXIS, limit, None, None)
+        return function.Function(0, 0, self.check, self.mesh or function.ONE_AXIS, None, None, None)
 
 
 def settle(params: Spmd) -> Spmd:
@@ -87,7 +86,7 @@ KIND = StageKind(
     footprint,
     run,
     programs,
-    supply=lambda params, size, seed: function.supply(params.own, size, seed) if params.own else Supply(),
+    supply=lambda params, *rest: function.supply(params.own, *rest) if params.own else Supply(),
     settle=settle,
     why_skip=why_skip,
     sources=lambda params, size: function.sources(params.own, size) if params.own else None,

@@ -4,10 +4,8 @@ import itertools
 import math
 from collections.abc import Iterator
 
-import numpy as np
-
-from xrt.runtime.shardings import Index, Shape, slices
-from xrt.stages.arrays import Block, all_of, origin_of
+from xrt.runtime.shardings import Index, Shape
+from xrt.stages.arrays import all_of
 
 BLOCK_BYTES = 16 * 2**20
 
@@ -22,8 +20,3 @@ def boxes(shape: Shape, most: int) -> Iterator[Index]:
     for leading in itertools.product(*map(range, shape[:axis])):
         for start in range(0, shape[axis], step):
             yield (*((at, at + 1) for at in leading), (start, min(start + step, shape[axis])), *rest)
-
-
-def blocks_of(values: np.ndarray) -> Iterator[Block]:
-    for box in boxes(values.shape, BLOCK_BYTES // values.itemsize):
-        yield Block(origin_of(box), values[slices(box)])

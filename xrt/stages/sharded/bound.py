@@ -18,11 +18,11 @@ from xrt.graph.tracing import Operand, Traced
 from xrt.runtime.data import device_dtype
 from xrt.runtime.errors import ArgumentError
 from xrt.runtime.program import Program
-from xrt.runtime.shardings import Shape
+from xrt.runtime.shardings import Index, Shape, placement
 from xrt.stages.agreement import digest
 from xrt.stages.sharded.bits import raw
 from xrt.stages.sharded.definition import Sharded
-from xrt.stages.sharded.dtypes import MisfitError, fitted, narrowed
+from xrt.stages.sharded.dtypes import MisfitError, as_input, fitted, narrowed
 from xrt.stages.sharded.files import open_array
 from xrt.stages.sharded.specs import Array, as_tuple, check_spec, flat_specs
 from xrt.stages.sharded.target import TargetError, users_code
@@ -47,6 +47,10 @@ class Input:
     def spec(self) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct(self.array.shape, self.array.dtype, weak_type=self.is_weak)
 
+    @property
+    def is_generated_integer(self) -> bool:
+        return self.values is None and not self.path and self.array.dtype.kind in "iu"
+
 
 @contextlib.contextmanager
 def as_target_errors() -> Iterator[None]:
@@ -54,6 +58,17 @@ def as_target_errors() -> Iterator[None]:
         yield
     except ArgumentError as error:
         raise TargetError(f"fn cannot be run: {error}") from None
+
+
+@contextlib.contextmanager
+def tracing(mesh: Mesh, precision: str | None) -> Iterator[None]:
+    with (
+        jax.sharding.use_abstract_mesh(mesh.abstract_mesh),
+        jax.default_matmul_precision(precision or jax.config.values["jax_default_matmul_precision"]),
+        users_code("tracing fn"),
+        as_target_errors(),
+    ):
+        yield
 
 
 def probe_file(name: str, path: str) -> tuple[Shape, np.dtype[Any]]:
@@ -67,9 +82,11 @@ class Bound:
     def __init__(self, sharded: Sharded, mesh: Mesh, probe: Probe = probe_file, donate: Sequence[int] = ()):
         _check_fields(sharded)
         self.sharded, self.mesh, self._donate = sharded, mesh, donate
+        self._traces: dict[str | None, jax.stages.Traced] = {}
         given = tuple(sharded.inputs)
-        named, self._tree = jax.tree.flatten_with_path(given, is_leaf=_is_list_of_numbers)
-        specs = flat_specs("in_specs", sharded.in_specs, self._tree, "inputs")
+        self.tree: Any
+        named, self.tree = jax.tree.flatten_with_path(given, is_leaf=_is_list_of_numbers)
+        specs = flat_specs("in_specs", sharded.in_specs, self.tree, "inputs")
         self.inputs = [
             self._input(_name("input", path), leaf, spec, probe)
             for (path, leaf), spec in zip(named, specs, strict=True)
@@ -77,8 +94,13 @@ class Bound:
 
     @cached_property
     def _result(self) -> Any:
-        with self._tracing(HIGHEST):
-            return jax.eval_shape(self._fresh_function(), *self._specs)
+        return self.trace(HIGHEST).out_info
+
+    def trace(self, precision: str | None) -> jax.stages.Traced:
+        if precision not in self._traces:
+            with tracing(self.mesh, precision):
+                self._traces[precision] = jax.jit(self._fresh_function()).trace(*self._specs)
+        return self._traces[precision]
 
     @cached_property
     def outputs(self) -> list[Array]:
@@ -105,14 +127,22 @@ class Bound:
             Operand(item.array.name, spec) for item, spec in zip(self.inputs, self._specs, strict=True)
         ]
         places, home = list(map(self.sharding, self.outputs)), NamedSharding(self.mesh, PartitionSpec())
-        with self._tracing(precision):
+        with tracing(self.mesh, precision):
             return Traced(self._fresh_function(), operands, home, support, places)
 
     def sharding(self, array: Array) -> NamedSharding:
         return NamedSharding(self.mesh, array.spec)
 
+    def first_held(self, array: Array) -> list[Index]:
+        """This host's parts that no earlier device has a copy of. Over all hosts, each part is there once."""
+        sharding, firsts = self.sharding(array), dict[Index, Any]()
+        held = placement(array.shape, sharding)
+        for device in self.mesh.devices.flat:
+            firsts.setdefault(held[device], device)
+        return [part for part, device in firsts.items() if device in sharding.addressable_devices]
+
     def arguments(self, leaves: Sequence[Any]) -> tuple[Any, ...]:
-        return tuple(jax.tree.unflatten(self._tree, leaves))
+        return tuple(jax.tree.unflatten(self.tree, leaves))
 
     @property
     def fingerprint(self) -> dict[str, str]:
@@ -157,20 +187,10 @@ class Bound:
 
     def _lowered(self, precision: str | None) -> Program:
         places = [self.sharding(output) for output in self.outputs]
-        with self._tracing(precision):
+        with tracing(self.mesh, precision):
             return Program.from_function(
                 self._fresh_function(), *self._specs, out_shardings=places, donate=self._donate
             )
-
-    @contextlib.contextmanager
-    def _tracing(self, precision: str | None) -> Iterator[None]:
-        with (
-            jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh),
-            jax.default_matmul_precision(precision or jax.config.values["jax_default_matmul_precision"]),
-            users_code("tracing fn"),
-            as_target_errors(),
-        ):
-            yield
 
     def _input(self, name: str, leaf: Any, spec: PartitionSpec, probe: Probe) -> Input:
         values = path = None
@@ -189,8 +209,8 @@ class Bound:
             )
         array = self._checked(Array(name, shape, narrowed(dtype), spec))
         if type(leaf) in (int, float, complex):
-            return Input(array, array.dtype, fitted(name, np.asarray(leaf), array.dtype), is_weak=True)
-        return Input(array, dtype, None if values is None else fitted(name, values, array.dtype), path)
+            return Input(array, array.dtype, as_input(name, np.asarray(leaf), array.dtype), is_weak=True)
+        return Input(array, dtype, None if values is None else as_input(name, values, array.dtype), path)
 
     def _checked(self, array: Array) -> Array:
         try:

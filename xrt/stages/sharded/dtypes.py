@@ -1,6 +1,6 @@
-"""Brings the user's arrays to the dtypes that run, and says how closely results of a dtype must agree."""
+"""Brings the user's arrays to the dtypes that run."""
 
-import re
+import functools
 from typing import Any
 
 import jax
@@ -8,14 +8,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from xrt.stages.sharded.target import TargetError
-
-# A TPU's exp, log and tanh can miss by thousands of units in the last place of a float32.
-_LEAST_RTOL = 1e-3
-_MOST_RTOL = 0.25
-_ROUNDINGS = 4
-# The step from 1 to the next value, for the floats narrower than float32, as StableHLO writes them.
-_NARROW_FLOAT = re.compile(r"[<x](bf16|f16|f[468]E\dM(\d))\w*>")
-_STEPS = {"bf16": 2.0**-7, "f16": 2.0**-10}
 
 
 def narrowed(dtype: Any) -> Any:
@@ -26,8 +18,15 @@ def narrowed(dtype: Any) -> Any:
     return native if native in (np.longdouble, np.clongdouble) else jax.dtypes.canonicalize_dtype(native)
 
 
+@functools.cache
 def is_inexact(dtype: np.dtype[Any]) -> bool:
     return bool(jnp.issubdtype(dtype, jnp.inexact))
+
+
+@functools.cache
+def epsilon(dtype: np.dtype[Any]) -> float:
+    """The step from 1 to the next value."""
+    return float(jnp.finfo(dtype).eps)
 
 
 class MisfitError(TargetError):
@@ -48,14 +47,14 @@ def fitted(name: str, values: np.ndarray, dtype: np.dtype[Any]) -> np.ndarray:
     return cast
 
 
-def default_rtol(stablehlo: str) -> float:
-    """From the narrowest float anywhere in the program, since sharding can flip any of its roundings."""
-    steps = [2.0 ** -int(bits) if bits else _STEPS[name] for name, bits in _NARROW_FLOAT.findall(stablehlo)]
-    return min(_MOST_RTOL, max(_LEAST_RTOL, _ROUNDINGS * max(steps, default=0)))
-
-
-def typical_size(values: np.ndarray) -> float:
-    """The median magnitude of what is finite and not zero. A few huge values, such as masks, leave it be."""
-    sizes = np.abs(values.astype(np.complex128 if values.dtype.kind == "c" else np.float64)).reshape(-1)
-    sizes = sizes[np.isfinite(sizes) & (sizes > 0)]
-    return float(np.median(sizes)) if sizes.size else 0.0
+def as_input(name: str, values: np.ndarray, dtype: np.dtype[Any]) -> np.ndarray:
+    """Like `fitted`, but a value that the devices would flush to zero is refused too."""
+    cast = fitted(name, values, dtype)
+    if cast is not values and is_inexact(dtype) and values.dtype.itemsize > dtype.itemsize:
+        sizes = np.abs(values)
+        if (is_lost := (sizes > 0) & (sizes < jnp.finfo(dtype).tiny)).any():
+            raise MisfitError(
+                f"{name} holds {values[is_lost].flat[0]!s}, which would flush to zero in {dtype}; "
+                "cast it yourself if that is meant, or turn on jax_enable_x64"
+            )
+    return cast

@@ -13,7 +13,7 @@ from xrt.runtime.shardings import Index, Shape
 from xrt.runtime.unstable import Device
 from xrt.stages.agreement import digest
 from xrt.stages.arrays import origin_of
-from xrt.stages.compare import Expected, Verdict, compare, global_index
+from xrt.stages.compare import Expected, Verdict, compare
 from xrt.stages.loop import Bench
 from xrt.stages.sharded.bits import first_difference, raw
 from xrt.stages.sharded.replicas import Replica, odd_replicas
@@ -29,8 +29,10 @@ class Result:
     data: Data
     expected: Parts | None
     atol: float = 0
-    rtol: float = 0
-    only_nan: bool = False  # Then `expected` says only where a NaN may be.
+
+
+# Takes a result, and one device's number, part and values.
+Judge = Callable[[Result, int, Index, np.ndarray], Verdict]
 
 
 def parts_of(values: np.ndarray, sharding: Sharding) -> Parts:
@@ -67,8 +69,8 @@ class Exam:
                     self._fail(device, f"{given.name} was wrong before its use; {place}{hint}")
         return bool(self._bench.group.confer(is_right, all))
 
-    def verify(self, results: Sequence[Result]) -> bool:
-        """Against what is expected, and against each shard's replicas. Says if any device here is right."""
+    def verify(self, results: Sequence[Result], judge: Judge | None = None) -> dict[tuple[int, str], str]:
+        """Against what is expected, and against each shard's replicas. Returns those here that are odd."""
         group, replicas = self._bench.group, []
         verdicts: dict[Device, list[Verdict]] = {}
         bits = {device: hashlib.sha256() for device in self._bench.devices}
@@ -80,17 +82,19 @@ class Exam:
             for device, part, found in self._shards(data):
                 self._held[result.name, device] = found
                 bits[device].update(raw(found))
-                verdicts.setdefault(device, []).append(verdict := _judged(result, part, found))
+                verdict = (judge or _judged)(result, group.ordinals[device], part, found)
+                verdicts.setdefault(device, []).append(verdict)
                 if has_replicas and verdict.passed:  # One that is known to be wrong has no vote.
                     replicas.append(Replica(result.name, part, group.ordinals[device], found))
         odd = odd_replicas(group, replicas)
         for device, own in verdicts.items():
-            details = [at.detail for at in own if not at.passed] or [odd.get(group.ordinals[device])]
+            details = [at.detail for at in own if not at.passed]
+            details += [f"{name} {how}" for (at, name), how in odd.items() if at == group.ordinals[device]]
             errors = [at.max_error for at in own if at.max_error is not None]
-            detail = details[0] and self._reword(details[0])
+            detail = self._reword(str(details[0])) if details else None
             verdict = Verdict(not detail, max(errors, default=None), detail, digest(bits[device].digest()))
             self._bench.judge(self._check, device, verdict)
-        return any(all(at.passed for at in own) for own in verdicts.values())
+        return odd
 
     def verify_repeat(self, results: Sequence[Result], run: int) -> None:
         """A later run of the program whose results `verify` saw last must give the same bits."""
@@ -98,6 +102,10 @@ class Exam:
             for device, part, found in self._shards(result.data):
                 if place := first_difference(found, self._held[result.name, device], origin_of(part)):
                     self._fail(device, f"{result.name} of run {run} differs from that of the first; {place}")
+
+    def fail_everywhere(self, detail: str) -> None:
+        for device in self._bench.devices:
+            self._fail(device, detail)
 
     def _shards(self, data: Data) -> Iterator[tuple[Device, Index, np.ndarray]]:
         parts = shardings.local_placement(data.shape, data.sharding)
@@ -108,17 +116,10 @@ class Exam:
         self._bench.judge(self._check, device, Verdict(False, detail=self._reword(detail)))
 
 
-def _judged(result: Result, part: Index, found: np.ndarray) -> Verdict:
-    if result.expected is None or result.only_nan:
-        is_nan = found != found
-        if result.expected is not None:
-            is_nan &= result.expected[part] == result.expected[part]
-        if not is_nan.any():
-            return Verdict(True)
-        index = global_index(int(is_nan.argmax()), found.shape, origin_of(part))
-        return Verdict(False, detail=f"{result.name}: at {index} expected a number, found nan")
+def _judged(result: Result, device: int, part: Index, found: np.ndarray) -> Verdict:
+    assert result.expected is not None
     expected = Expected(result.expected[part], origin_of(part), allows_nan=True)
-    verdict = compare(found.astype(expected.values.dtype, copy=False), expected, result.atol, result.rtol)
+    verdict = compare(found.astype(expected.values.dtype, copy=False), expected, result.atol)
     if verdict.passed:
         return verdict
     return replace(verdict, detail=f"{result.name}: {verdict.detail}{_misplaced(found, result)}")
@@ -127,6 +128,6 @@ def _judged(result: Result, part: Index, found: np.ndarray) -> Verdict:
 def _misplaced(found: np.ndarray, result: Result) -> str:
     """Only this host's parts are known here."""
     for part, values in (result.expected or {}).items():
-        if compare(found, Expected(values), result.atol, result.rtol).passed:
+        if compare(found, Expected(values), result.atol).passed:
             return f". It is the shard that starts at {list(origin_of(part))}"
     return ""

@@ -14,7 +14,7 @@ import pyarrow as pa
 from xrt.runtime.shardings import Shape
 from xrt.stages.arrays import Block, origin_of, shape_of
 from xrt.stages.sharded.blocks import BLOCK_BYTES, boxes
-from xrt.stages.sharded.dtypes import fitted
+from xrt.stages.sharded.dtypes import as_input
 from xrt.stages.sharded.tables import TableFile
 from xrt.stages.sharded.target import TargetError
 
@@ -45,15 +45,7 @@ def read_blocks(path: str, dtype: np.dtype[Any]) -> Iterator[Block]:
     file = open_array(path)
     with _reading(path):
         for block in file.blocks():
-            yield Block(block.origin, fitted("it", block.values, dtype))
-
-
-def read_whole(path: str, shape: Shape, dtype: np.dtype[Any]) -> np.ndarray:
-    whole = Block((0,) * len(shape), np.empty(shape, dtype))
-    for block in read_blocks(path, dtype):
-        if block.values.size:
-            whole.fill(block)
-    return whole.values
+            yield Block(block.origin, as_input("it", block.values, dtype))
 
 
 def file_digest(path: str) -> str:

@@ -12,10 +12,16 @@ from xrt.stages.sharded.blocks import boxes
 _AT_ONCE = 2**16
 _GOLDEN = 0x9E3779B97F4A7C15
 _INTEGERS = 100
+_MOST_SHARDS = 1024
 
 
-def generated(shape: Shape, dtype: np.dtype[Any], part: Index, seed: int, number: int) -> np.ndarray:
-    """Floats are uniform from -1 to 1, and integers from 0 to 99. `number` tells the inputs apart."""
+def generated(
+    shape: Shape, dtype: np.dtype[Any], part: Index, seed: int, number: int, span: int | None = None
+) -> np.ndarray:
+    """Floats are uniform from -1 to 1, and integers from 0 to 99, or over the `span` that they index.
+
+    `number` tells the inputs apart.
+    """
     (salt,) = np.random.SeedSequence([seed, number]).generate_state(1, np.uint64)
     values = np.empty(shape_of(part), dtype)
     for box in boxes(values.shape, _AT_ONCE):
@@ -23,8 +29,15 @@ def generated(shape: Shape, dtype: np.dtype[Any], part: Index, seed: int, number
         for size, (corner, _), (start, stop) in zip(shape, part, box, strict=True):
             along = np.arange(corner + start, corner + stop, dtype=np.uint64)
             position = position[..., None] * np.uint64(size) + along
-        values[slices(box)] = _as(dtype, _mixed(position * np.uint64(_GOLDEN) + salt)).reshape(shape_of(box))
+        bits = _mixed(position * np.uint64(_GOLDEN) + salt)
+        values[slices(box)] = (_indices(bits, span) if span else _as(dtype, bits)).reshape(shape_of(box))
     return values
+
+
+def random_bytes(start: int, stop: int, number: int) -> np.ndarray:
+    """A piece of an endless row of them."""
+    places = np.arange(start, stop, dtype=np.uint64) + np.uint64(number << 48)
+    return np.asarray(_mixed((places + 1) * np.uint64(_GOLDEN)), np.uint8)
 
 
 def _mixed(bits: np.ndarray) -> np.ndarray:
@@ -33,6 +46,15 @@ def _mixed(bits: np.ndarray) -> np.ndarray:
         bits = (bits ^ (bits >> np.uint64(shift))) * np.uint64(multiplier)
     mixed: np.ndarray = bits ^ (bits >> np.uint64(31))
     return mixed
+
+
+def _indices(bits: np.ndarray, span: int) -> np.ndarray:
+    """A quarter lie at an edge of some equal cut of the span, where an offset that is off by one shows."""
+    cuts = np.flatnonzero(span % np.arange(1, _MOST_SHARDS + 1) == 0).astype(np.uint64) + 1
+    anywhere, other = bits % np.uint64(span), _mixed(bits)
+    length = np.uint64(span) // cuts[(other >> 3) % len(cuts)]
+    at_edge = anywhere // length * length + (other >> 2) % 2 * (length - 1)
+    return np.where(other % 4 == 0, at_edge, anywhere)
 
 
 def _as(dtype: np.dtype[Any], bits: np.ndarray) -> Any:

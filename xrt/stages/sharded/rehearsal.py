@@ -1,8 +1,7 @@
-"""What the driver learns of the user's code. It runs in other processes, so the driver starts no backend."""
+"""Asks about the user's code in other processes, so that the driver starts no backend and holds no array."""
 
 import contextlib
 import math
-import pickle
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextvars import ContextVar
@@ -14,8 +13,10 @@ import numpy as np
 
 from xrt.runtime.child import Child, NoAnswerError
 from xrt.runtime.shardings import Shape
+from xrt.stages.sharded.lineage import Lineage
+from xrt.stages.sharded.noise import Noise
 from xrt.stages.sharded.specs import Array
-from xrt.stages.sharded.target import TargetError
+from xrt.stages.sharded.target import NoReferenceError, TargetError
 
 _FEWEST_DEVICES = 16
 _MOST_PROCESSES = 8  # Each has imported JAX, which takes seconds and about 200 MB.
@@ -33,14 +34,34 @@ class Description:
     fingerprint: Mapping[str, str]
     rtol: float | None
     atol: float | None
-    default_rtol: float
-    reference_bytes: int
+    has_own_reference: bool
+    is_timed_otherwise: bool  # At a lower precision than it is checked at.
+    ranges: Mapping[int, int]  # The length that each generated index spans, by the input's number.
+    lineages: Sequence[Lineage]
+    reference_bytes: Sequence[int]  # By the number of precisions whose noise is measured.
 
 
 @dataclass(frozen=True)
-class Reference:
-    outputs: Sequence[np.ndarray]
-    is_noise: Sequence[bool]
+class Order:
+    """For a reference."""
+
+    target: str
+    mesh: Shape
+    seed: int
+    is_tpu: bool
+    precisions: Sequence[str | None]  # To measure the noise at.
+    ranges: Mapping[int, int]
+    files: Mapping[str, tuple[Shape, np.dtype[Any]]]  # By the input's name.
+
+
+@dataclass(frozen=True)
+class Outline:
+    """Of a reference that is ready to be fetched. Each list has an entry for each output."""
+
+    dtypes: Sequence[np.dtype[Any]]
+    noise_dtypes: Sequence[np.dtype[Any]]
+    noises: Mapping[str | None, Sequence[Noise]]
+    fingerprint: Mapping[str, str]  # Of the inputs that it had.
 
 
 class Rehearsals:
@@ -54,25 +75,29 @@ class Rehearsals:
         stack.callback(lambda: self._close(*self._running))
 
     def load(self, target: str) -> None:
-        self._ask("load", target, ())
+        self._recall(target, (), "load", target)
 
     def describe(self, target: str, mesh: Shape, *settings: object) -> Description:
-        described: Description = self._ask("describe", target, mesh, mesh, *settings)
+        described: Description = self._recall(target, mesh, "describe", target, mesh, *settings)
         return described
 
-    def reference(self, target: str, mesh: Shape, seed: int) -> Reference:
-        path = self._ask("reference", target, mesh, mesh, seed, self._scratch())
-        expected: Reference = pickle.loads(Path(path).read_bytes())
-        return expected
+    def ask(self, target: str, mesh: Shape, *question: object) -> Any:
+        """The question is a method of `Rehearser`, with its arguments."""
+        try:
+            answer = self._child(target, math.prod(mesh)).ask(question)
+        except NoAnswerError as error:
+            self._close(target)
+            raise NoReferenceError(str(error)) from None
+        if isinstance(answer, TargetError):
+            raise answer
+        return answer
 
-    def _ask(self, task: str, target: str, mesh: Shape, *arguments: object) -> Any:
-        question = (task, target, *arguments)
+    def _recall(self, target: str, mesh: Shape, *question: object) -> Any:
         if question not in self._answers:
             try:
-                self._answers[question] = self._child(target, math.prod(mesh)).ask(question)
-            except NoAnswerError as error:
-                self._close(target)
-                raise TargetError(str(error)) from None
+                self._answers[question] = self.ask(target, mesh, *question)
+            except TargetError as error:
+                self._answers[question] = error
         if isinstance(answer := self._answers[question], TargetError):
             raise answer
         return answer

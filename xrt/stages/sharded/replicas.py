@@ -39,13 +39,14 @@ class _Dispute:
     start: int = 0  # The first difference lies between these positions.
 
 
-def odd_replicas(group: Group, own: Sequence[Replica]) -> dict[int, str]:
-    """What is wrong on each of this host's devices whose copy differs. Every host of the group calls it."""
+def odd_replicas(group: Group, own: Sequence[Replica]) -> dict[tuple[int, str], str]:
+    """How each of this host's odd copies differs, by device and array. Every host of the group calls it."""
     said = [[at.key, at.device, digest(raw(at.values)), at.values.size] for at in own]
-    disputes = [_Dispute(*fields) for fields in group.confer(said, _find_disputes)]
-    if not disputes:
+    every = [_Dispute(*fields) for fields in group.confer(said, _find_disputes)]
+    if not every:
         return {}
     held = {(at.key, at.device): at for at in own}
+    disputes = list({at.odd: at for at in reversed(every)}.values())  # Only a device's first is located.
     while any(dispute.stop - dispute.start > 1 for dispute in disputes):
         _narrow(group, disputes, held)
     values = [
@@ -54,27 +55,27 @@ def odd_replicas(group: Group, own: Sequence[Replica]) -> dict[int, str]:
         if (at.key, at.usual) in held
     ]
     usual = dict(group.confer(values, lambda hosts: [pair for host in hosts for pair in host]))
+    places = {(at.key, at.odd): usual[number] for number, at in enumerate(disputes)}
     return {
-        dispute.odd: _described(dispute, held[dispute.key, dispute.odd], usual[number], group)
-        for number, dispute in enumerate(disputes)
-        if (dispute.key, dispute.odd) in held
+        (dispute.odd, copy.array): _described(dispute, copy, places.get((dispute.key, dispute.odd)), group)
+        for dispute in every
+        if (copy := held.get((dispute.key, dispute.odd)))
     }
 
 
 def _find_disputes(hosts: list[Any]) -> list[Any]:
-    """One for each device outside the majority. Without a majority, every device is outside it."""
+    """One for each copy outside the majority. Without a majority, every copy is outside it."""
     copies: defaultdict[tuple[str, int], defaultdict[str, list[int]]] = defaultdict(lambda: defaultdict(list))
     for key, device, bits, size in (entry for host in hosts for entry in host):
         copies[key, size][bits].append(device)
-    disputes: dict[int, Any] = {}
+    disputes = []
     for (key, size), by_bits in copies.items():
         largest, *others = sorted(by_bits.values(), key=len, reverse=True)
         has_majority = not others or len(largest) > len(others[0])
         rivals = [(camp, largest) for camp in others] + ([] if has_majority else [(largest, others[0])])
         for camp, rival in rivals:
-            for device in camp:
-                disputes.setdefault(device, [key, device, min(rival), has_majority, size])
-    return list(disputes.values())
+            disputes += [[key, device, min(rival), has_majority, size] for device in camp]
+    return disputes
 
 
 def _narrow(group: Group, disputes: Sequence[_Dispute], held: Mapping[tuple[str, int], Replica]) -> None:
@@ -99,9 +100,9 @@ def _narrow(group: Group, disputes: Sequence[_Dispute], held: Mapping[tuple[str,
         dispute.start, dispute.stop = edges(dispute)[cut : cut + 2]
 
 
-def _described(dispute: _Dispute, own: Replica, usual: str, group: Group) -> str:
+def _described(dispute: _Dispute, own: Replica, usual: str | None, group: Group) -> str:
     index = global_index(dispute.start, own.values.shape, origin_of(own.part))
     other = f"host {group.wiring.sites[dispute.usual].host}, device {dispute.usual}"
     doubt = "" if dispute.has_majority else ", and no majority says which is right"
-    place = f"at {index} expected {usual}, found {own.values.flat[dispute.start]!s}"
-    return f"{own.array} differs from its replica on {other}{doubt}; {place}"
+    place = f"; at {index} expected {usual}, found {own.values.flat[dispute.start]!s}" if usual else ""
+    return f"differs from its replica on {other}{doubt}{place}"

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -12,23 +12,23 @@ from jax.sharding import Mesh
 from xrt.runtime import shardings
 from xrt.runtime.data import Data
 from xrt.runtime.shardings import Shape
-from xrt.stages.agreement import PROGRAM, MistakeError, agree, together
+from xrt.stages.agreement import PROGRAM, MistakeError, RefusalError, agree, together
 from xrt.stages.arrays import LocalParts
-from xrt.stages.compare import Verdict
 from xrt.stages.kind import Sampling
 from xrt.stages.loop import Bench, Operation
 from xrt.stages.sharded import target
-from xrt.stages.sharded.bound import Bound, Input
+from xrt.stages.sharded.bound import HIGHEST, Bound, Input
 from xrt.stages.sharded.exam import Exam, Parts, Result, parts_of
 from xrt.stages.sharded.generated import generated
 from xrt.stages.sharded.launchers import versions
+from xrt.stages.sharded.lineage import Lineage
+from xrt.stages.sharded.other_mesh import OtherMesh
+from xrt.stages.sharded.outputs import Outputs, Standard
 from xrt.stages.sharded.specs import Array
+from xrt.stages.sharded.tally import Tolerance
 from xrt.stages.sharded.target import TargetError
 
-# The check of what has no reference: no NaN, equal replicas, and the same bits in every run.
-CONSISTENCY = "consistency"
-_ALL_WRONG = "Every device is wrong, so look first at the function, its reference and its tolerance."
-_DEFAULT_REFERENCE = "The default reference is the target on one device: fn must not use the mesh's size."
+_MESH_SIZE = "If the result is meant to depend on the mesh's size, give Sharded a `reference`."
 
 
 @dataclass(frozen=True)
@@ -36,10 +36,20 @@ class Brief:
     """What the driver found out, for the hosts."""
 
     arrays: Sequence[Array]
-    tolerances: Mapping[str, tuple[float, float]]  # The atol and rtol of each output that has a reference.
-    why_no_reference: str | None
+    ranges: Mapping[int, int]  # Of the generated inputs that index something.
+    lineages: Sequence[Lineage]
     notes: Sequence[str]
-    fingerprint: Mapping[str, str]  # Of the inputs that the reference had.
+    reference: str | None = None  # Says what the outputs are compared with.
+    why_no_reference: str | None = None
+    is_on_other_mesh: bool = False  # Then the hosts compute the reference, and measure the noise.
+    # For each output, by the precision that is judged: the highest, and on a TPU also the user's own.
+    tolerances: Mapping[str | None, Sequence[Tolerance]] = field(default_factory=dict)
+    noisy: Sequence[str | None] = ()  # The precisions whose noise counts.
+    fingerprint: Mapping[str, str] = field(default_factory=dict)  # Of the inputs that the reference had.
+
+
+def noise_name(output: str, precision: str | None) -> str:
+    return f"the noise of {output}{'' if precision == HIGHEST else ' as timed'}"
 
 
 def _bind(name: str, mesh: Mesh, received: Mapping[str, LocalParts]) -> Bound:
@@ -65,60 +75,55 @@ def _input_parts(bound: Bound, bench: Bench, number: int, item: Input) -> Parts:
     if item.values is not None:
         return parts_of(item.values, sharding)
     held = list(set(shardings.local_placement(array.shape, sharding).values()))
-    make = functools.partial(generated, array.shape, array.dtype, seed=bench.seed, number=number)
+    span = bench.brief.ranges.get(number)
+    make = functools.partial(generated, array.shape, array.dtype, seed=bench.seed, number=number, span=span)
     return dict(zip(held, bench.at_once(make, held), strict=True))
 
 
 class Session:
-    """Making one calls the target, compares it with the other hosts', and places its inputs."""
+    """Making one calls the target, and compares it with the other hosts'."""
 
     def __init__(self, name: str, mesh: Mesh, bench: Bench, mode: str | None, fallback: str | None) -> None:
-        self._name, self._bench, self._brief = name, bench, bench.brief
-        group = bench.group
+        self._name, self._bench, group = name, bench, bench.group
+        self._brief: Brief = bench.brief
         self._bound = bound = together(group, lambda: _bind(name, mesh, bench.inputs), TargetError)
         self._checked, self._timed = together(group, lambda: versions(bound, mode, fallback), TargetError)
         agree(group, bound.fingerprint)
         # A host that differs from the others is named before all are blamed.
         agree(group, {PROGRAM: self._checked.text})
         together(group, lambda: _check_like_the_drivers(bound, self._brief), TargetError)
-        self._exam = Exam(bench, CONSISTENCY if self._brief.why_no_reference else name)
-        self._inputs = []
-        for number, item in enumerate(bound.inputs):
-            array, parts = item.array, _input_parts(bound, bench, number, item)
-            data = self._exam.place(parts, array.shape, bound.sharding(array))
-            self._inputs.append(Result(array.name, data, parts))
+        self._exam = Exam(bench, name)
+        self._outputs = Outputs(bench, self._exam, bound, self._brief.lineages, self._brief.reference)
+        self._inputs: list[Result] = []
+        self._standards: list[Standard] = []
         for note in self._brief.notes:
             bench.ran(note)
 
     def check(self) -> bool:
-        """Returns whether the function could be launched."""
-        bench, brief = self._bench, self._brief
-        self._launcher = self._checked.launcher(bench)
-        if not self._exam.inputs_hold(self._inputs):
+        """Returns whether the function was launched."""
+        bench, bound = self._bench, self._bound
+        if self._brief.why_no_reference:
+            self._outputs.refuse(self._brief.why_no_reference)
             return False
-        for device in bench.devices if brief.why_no_reference else ():
-            bench.judge(self._name, device, Verdict(None, detail=brief.why_no_reference))
-        is_any_right = self._exam.verify(self._with_reference(self._launch()))
-        is_all_wrong = not bench.group.confer(is_any_right, any) and bool(brief.tolerances)
-        # Not refused beforehand, since NumPy's last bits can differ between the head's CPU and the hosts'.
-        for what, text in self._bound.fingerprint.items():
-            if text != brief.fingerprint.get(what):
-                differs = f"the driver differs in {what}"
-                if is_all_wrong:
-                    raise MistakeError(f"{differs}, and so does the reference; seed your random numbers")
-                bench.ran(differs)
-        if is_all_wrong:
-            bench.ran(_ALL_WRONG if self._bound.sharded.reference else f"{_ALL_WRONG} {_DEFAULT_REFERENCE}")
+        for number, item in enumerate(bound.inputs):
+            array, parts = item.array, _input_parts(bound, bench, number, item)
+            self._inputs.append(
+                Result(array.name, self._exam.place(parts, array.shape, bound.sharding(array)), parts)
+            )
+        self._launcher = self._checked.launcher(bench)
+        if not self._exam.inputs_hold(self._inputs) or not self._find_standards(HIGHEST):
+            return False
+        self._outputs.judge(self._results(self._launch()), self._standards)
+        self._suspect_the_reference()
         return True
 
     def time(self, sampling: Sampling) -> None:
-        bench, exam, outputs = self._bench, self._exam, list[Data]()
+        bench, outputs = self._bench, list[Data]()
         if self._timed is not self._checked:  # At its own precision, its bits may rightly be others.
             self._launcher = self._timed.launcher(bench)
-            results = self._with_reference(self._launch())
-            if bench.group.wiring.is_tpu:  # No tolerance is known for its rounding to bfloat16.
-                exam, results = Exam(bench, CONSISTENCY), [replace(at, only_nan=True) for at in results]
-            exam.verify(results)
+            if None in self._brief.tolerances and not self._find_standards(None):
+                return
+            self._outputs.judge(self._results(self._launch()), self._standards, is_timed=True)
 
         def launch() -> Data:
             outputs.extend(self._launch())
@@ -127,16 +132,45 @@ class Session:
         operation = Operation("function", None, *self._work())
         for run, _ in enumerate(bench.rounds(sampling.runs, sampling.warmup), start=2):
             bench.time_steps(operation, launch)
-            exam.verify_repeat(self._results(outputs), run)
+            self._exam.verify_repeat(self._results(outputs), run)
             outputs.clear()
 
-    def _with_reference(self, outputs: Sequence[Data]) -> list[Result]:
-        return [
-            replace(result, expected=self._bench.inputs[result.name].parts, atol=limits[0], rtol=limits[1])
-            if (limits := self._brief.tolerances.get(result.name))
-            else result
-            for result in self._results(outputs)
-        ]
+    def _find_standards(self, precision: str | None) -> bool:
+        """Returns whether they could be had."""
+        bench, brief, bound = self._bench, self._brief, self._bound
+        tolerances, has_noise = brief.tolerances[precision], precision in brief.noisy
+        if not brief.is_on_other_mesh:
+            self._standards = [
+                Standard(
+                    bench.inputs[array.name].parts,
+                    bench.inputs[noise_name(array.name, precision)].parts if has_noise else None,
+                    tolerance,
+                )
+                for array, tolerance in zip(bound.outputs, tolerances, strict=True)
+            ]
+            return True
+        build = functools.partial(OtherMesh, self._name, bound, bench.group.wiring.is_tpu, precision)
+        other, inputs = together(bench.group, build, TargetError), [given.data for given in self._inputs]
+        try:
+            self._standards = other.standards(bench, inputs, tolerances, has_noise, self._standards)
+        except RefusalError as error:
+            self._outputs.refuse(f"{brief.reference} does not compile; check a smaller size. {error.message}")
+            return False
+        return True
+
+    def _suspect_the_reference(self) -> None:
+        bench, rows = self._bench, self._outputs.rows.values()
+        wrong = [row for row in rows if row["passed"] is False and row["share"]]
+        is_all_wrong = len({device for row in wrong for device in row["devices"]}) == bench.group.size
+        # Not refused beforehand, since NumPy's last bits can differ between the head's CPU and the hosts'.
+        for what, text in self._bound.fingerprint.items():
+            if text != self._brief.fingerprint.get(what, text):
+                differs = f"the reference differs in {what}"
+                if is_all_wrong:
+                    raise MistakeError(f"{differs}, and so in its result; seed your random numbers")
+                bench.ran(differs)
+        if is_all_wrong and not self._bound.sharded.reference and not any(row["sources"] for row in wrong):
+            bench.ran(_MESH_SIZE)
 
     def _work(self) -> tuple[float, str]:
         sharded, inputs = self._bound.sharded, self._bound.inputs

@@ -1,6 +1,7 @@
 """Matches the user's PartitionSpecs to their arrays, and checks them against the mesh."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,18 +22,32 @@ class Array:
     spec: PartitionSpec
 
     @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
     def size_bytes(self) -> int:
-        return math.prod(self.shape) * self.dtype.itemsize
+        return self.size * self.dtype.itemsize
+
+    def shard_bytes(self, sides: Mapping[str, int]) -> int:
+        return self.size_bytes // math.prod(
+            sides[at] for part in self.spec.partitions for at in axes_in(part)
+        )
 
     def __str__(self) -> str:
         return f"{self.name}: {written(self.shape, self.dtype)} as {self.spec}"
+
+
+def axes_in(part: Any) -> tuple[str, ...]:
+    """Of one entry of a PartitionSpec."""
+    return () if part is None else part if isinstance(part, tuple) else (part,)
 
 
 def check_spec(array: Array, mesh: Mesh) -> None:
     shape, parts = list(array.shape), array.spec.partitions
     if len(parts) > len(shape):
         raise TargetError(f"{array.name} has shape {shape}, too few dimensions for {array.spec}")
-    axes = [() if part is None else part if isinstance(part, tuple) else (part,) for part in parts]
+    axes = list(map(axes_in, parts))
     used = [axis for each in axes for axis in each]
     for axis in used:
         if axis not in mesh.shape:

@@ -35,6 +35,10 @@ class TargetError(ValueError):
     """A mistake in the user's code, or in what it returns."""
 
 
+class NoReferenceError(TargetError):
+    """Nothing could be had to compare the outputs with."""
+
+
 def target_text(value: object) -> str:
     text = str(value).strip()
     if not _TARGET.fullmatch(text) or ".py:" in text:

@@ -1,0 +1,35 @@
+"""JAX's primitives, by what they do to a number."""
+
+SUMMING_COLLECTIVES = ("psum", "psum_invariant", "unreduced_psum", "reduce_scatter")
+COLLECTIVES = (
+    *SUMMING_COLLECTIVES,
+    *("pmax", "pmin", "ppermute", "pbroadcast", "all_gather", "all_gather_invariant", "all_gather_reduced"),
+    *("all_to_all", "ragged_all_to_all", "psend", "precv"),
+)
+# These move or choose values, and make no new ones.
+MOVES = (
+    *("reshape", "transpose", "squeeze", "expand_dims", "broadcast_in_dim", "rev", "slice", "dynamic_slice"),
+    *("dynamic_update_slice", "concatenate", "stack", "unstack", "split", "tile", "pad", "gather", "scatter"),
+    *("select_n", "clamp", "max", "min", "reduce_max", "reduce_min", "cummax", "cummin", "sort", "top_k"),
+    *("reduce_window_max", "reduce_window_min", "scatter-max", "scatter-min"),
+    *("copy", "name", "stop_gradient", "optimization_barrier", "pvary", "pcast"),
+    *("sharding_constraint", "reshard", "mesh_cast", "device_put", "layout_constraint"),
+    *(op for op in COLLECTIVES if op not in SUMMING_COLLECTIVES),
+)
+# Their results are whole numbers, or bits that no arithmetic made.
+WHOLE_RESULTS = ("floor", "ceil", "round", "sign", "iota", "bitcast_convert_type")
+EXACT = (*MOVES, *WHOLE_RESULTS, "neg", "abs", "real", "imag", "conj", "complex", "rem", "nextafter")
+
+# Each of these rounds once, and keeps whole numbers whole.
+ARITHMETIC = ("add", "add_any", "sub", "mul", "square", "convert_element_type")
+DIVISIONS = ("div", "sqrt", "rsqrt", "integer_pow")
+BOUNDED = ("tanh", "logistic", "erf", "sin", "cos")  # By 1.
+APPROXIMATED = (
+    *BOUNDED,
+    *("exp", "exp2", "expm1", "log", "log1p", "pow", "cbrt", "tan", "asin", "acos", "atan", "atan2"),
+    *("sinh", "cosh", "asinh", "acosh", "atanh", "erfc", "erf_inv", "lgamma", "digamma"),
+)
+
+PRODUCTS = ("dot_general", "conv_general_dilated", "ragged_dot_general")
+REDUCTIONS = ("reduce_sum", "cumsum", "reduce_window_sum", "scatter-add", "scatter-sub")
+SUMS = (*PRODUCTS, *REDUCTIONS)
