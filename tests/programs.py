@@ -90,6 +90,72 @@ def least_float_as_a_mask(mesh, bug):
 
 
 @program
+def wholly_masked_rows(mesh, bug):
+    is_padding = (np.arange(96) % 7 == 0)[:, None].astype(np.float32)
+
+    def finish(y):
+        def loss(y):
+            return jnp.sin(jax.nn.softmax((y + is_padding * -1e30) / 3) @ y.T).sum()
+
+        return jax.grad(jax.checkpoint(loss))(y) * off(bug, 1e-4)
+
+    return split_product(mesh, finish)
+
+
+@program
+def one_element_beside_a_cancellation(mesh, bug):
+    def finish(y):
+        return y.at[0].set((y[0] + 1e5) * 1.1 - 1.1e5 - 1.1 * y[0]).at[50, 5].add((off(bug, 1) - 1) * 1e-3)
+
+    return split_product(mesh, finish)
+
+
+@program
+def subnormal_gradients(mesh, bug):
+    def body(w, x):
+        return pmean(jax.grad(lambda w: jnp.mean((x @ w) ** 2))(w)) * off(bug, 0.5)
+
+    inputs = normal(1, 32, 256, scale=0.01, dtype=np.float16), normal(2, 384, 32, scale=0.3, dtype=np.float16)
+    return by_hand(mesh, body, inputs, (P(), ROWS), P())
+
+
+@program
+def mean_of_signs(mesh, bug):
+    return by_hand(
+        mesh, lambda x: pmean(x.mean(0)) * off(bug, 1e-4), (np.sign(normal(1, 36, 256)),), ROWS, P()
+    )
+
+
+@program
+def saturated_against_float64(mesh, bug):
+    def reference(x):
+        return 1 / (1 + np.exp(-x.astype(float))) - 1
+
+    inputs = (normal(1, 96, 32, scale=10),)
+    return by_hand(
+        mesh, lambda x: jax.nn.sigmoid(x) * off(bug, 1e-5) - 1, inputs, ROWS, ROWS, reference=reference
+    )
+
+
+@program
+def sum_over_an_axis_of_vmap(mesh, bug):
+    def body(x):
+        return jax.vmap(lambda row: row - lax.pmean(row, ("rows", "x")), axis_name="rows")(x) * off(bug, 1e-4)
+
+    return by_hand(mesh, body, (normal(1, 96, 32),), ROWS, ROWS)
+
+
+@program
+def mutable_total(mesh, bug):
+    def fn(x):
+        total = jax.new_ref(jnp.zeros(32))
+        total[...] += x.sum(0)
+        return total[...] * (1 + 1e-4 * bug * (mesh.size > 1))
+
+    return xrt.Sharded(fn, (normal(1, 96, 32),), ROWS, P())
+
+
+@program
 def mostly_zero(mesh, bug):
     return split_product(mesh, lambda y: jax.nn.relu(y - 4) * off(bug, 1e-4))
 

@@ -96,7 +96,7 @@ def test_each_host_gets_only_its_own_rows_of_a_file(flow, tmp_path, monkeypatch)
         ("forgets_its_psum", [*range(6)], r"replicas differ\): at \[0\] expected 1128.0, found 28.0"),
         ("nan_in_the_result", [0], r"on host 0, device 0: .* at \[0, 0\] expected 1.0, found nan"),
         ("nan_in_the_reference", [0], r"at \[0, 0\] expected nan, found 1.0"),
-        ("cancels", [*range(6)], "output of targets:cancels was not compared: it is nothing but rounding"),
+        ("cancels", [*range(6)], "output of targets:cancels was not compared: drowned in rounding"),
         ("reference_ends_its_process", [*range(6)], "was not compared: the process .* ended with status 7"),
     ],
 )

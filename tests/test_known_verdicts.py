@@ -72,4 +72,4 @@ def test_a_drowned_leaf_is_reported_and_a_fingerprint_ignores_the_mesh(run, tmp_
     assert [(row["leaf"], row["passed"]) for row in three] == [("output shift", None), ("output w", True)]
     assert two[1]["fingerprint"] == pytest.approx(three[1]["fingerprint"], abs=1e-6)
     print_summary(xrt.load_run(tmp_path), Console(file=(printed := io.StringIO()), width=200))
-    assert "Not compared: output shift: it is nothing but rounding noise" in printed.getvalue()
+    assert "Not compared: output shift: drowned in rounding noise" in printed.getvalue()

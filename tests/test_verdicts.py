@@ -16,6 +16,7 @@ from programs import COLUMNS, PROGRAMS, split_product
 import xrt
 from xrt.stages.sharded import noise, supplying, symptoms
 from xrt.stages.sharded.bound import Bound
+from xrt.stages.sharded.generated import Span, generated
 from xrt.stages.sharded.reference import Reference
 from xrt.stages.sharded.rehearser import cpu_mesh
 
@@ -137,7 +138,9 @@ def test_a_reference_that_the_whole_pod_cannot_hold_fails_the_case(monkeypatch):
     assert "host 0 has 250 B, and all hosts together have too little; check a smaller size" in row["detail"]
 
 
-@pytest.mark.parametrize("name", ["parts_cast_before_their_sum", "checked_variance_and_constraints"])
+@pytest.mark.parametrize(
+    "name", ["parts_cast_before_their_sum", "sum_over_an_axis_of_vmap", "checked_variance_and_constraints"]
+)
 def test_a_reference_on_the_pod_sees_a_bug_that_every_mesh_has(name):
     targets = (functools.partial(PROGRAMS[name], bug=bug) for bug in (False, True))
     assert [has_passed(judge(target, reference_limit=1, mesh="2x2")) for target in targets] == [True, False]
@@ -169,6 +172,17 @@ def in_a_shard(table, at):
         (lambda table, at: table[at] + table[:500][at], [ids(8)], {1: 500}),
         (lambda table, at: lax.map(lambda each: table[each], at), [ids(8)], {1: 1536}),
         (lambda table, at: table[at], [ids(8, dtype=np.uint8)], {1: 256}),
+        (lambda table, at: table[at >> 2], [ids(8)], {1: 4 * 1536}),
+        (lambda table, at: jnp.take(table, at + 1, 0), [ids(8)], {1: 1535}),
+        (lambda table, at: jnp.take(table, at + jnp.arange(36), 0), [ids()], {1: 1501}),
+        (lambda table, row, column: jnp.take(table, row * 12 + column), [ids(8), ids(8)], {1: 1536, 2: 12}),
+        (lambda table, at: table[at] + jnp.take(table[:5], at, 0, mode="clip"), [ids(8)], {1: 1536}),
+        (lambda table, at: table[at[:, 0]] + table[:7][at[:, 1]], [ids(8, 2)], {1: (7, {(1, 0): 1536})}),
+        (
+            lambda table, at: lax.fori_loop(0, 3, lambda _, own: (own[0] + 1, table[own[0]]), (at, table[0])),
+            [ids()],
+            {1: 1535},
+        ),
         (lambda table, at: table * at, [ids(12)], {}),
         (lambda table, at, of: table[of[at]], [ids(8), ids(300)], {1: 300, 2: 1536}),
     ],
@@ -188,6 +202,25 @@ def test_an_index_into_shards_spans_them_all(monkeypatch, reference):
     assert spans_of(target, monkeypatch) == {1: 1536}
 
 
+def test_a_slice_that_starts_at_the_axis_index_does_not_offset_its_values(monkeypatch):
+    def body(table, at):
+        return table[lax.dynamic_slice_in_dim(at, 16 * lax.axis_index("x"), 16)]
+
+    def target(mesh):
+        return by_hand(mesh, body, (TABLE, ids(64)), P(), ROWS, reference=lambda table, at: table[at])
+
+    assert spans_of(target, monkeypatch) == {1: 1536}
+
+
+def test_a_column_of_indices_has_its_own_span_in_every_part():
+    def make(part):
+        return generated((4000, 3), np.dtype(np.int32), part, 0, 0, Span(7, {(1, 1): 1536}))
+
+    whole = make(((0, 4000), (0, 3)))
+    assert (whole.min(0).tolist(), whole.max(0).tolist()) == ([0, 0, 0], [6, 1535, 6])
+    assert make(((5, 90), (1, 3))).tolist() == whole[5:90, 1:].tolist()
+
+
 def test_generated_indices_meet_the_edges_of_shards():
     def target(mesh, is_off):
         def body(table, at):
@@ -202,7 +235,8 @@ def test_generated_indices_meet_the_edges_of_shards():
 
 def spans_of(target, monkeypatch):
     monkeypatch.setitem(globals(), "indexing", target)
-    return Reference(f"{__name__}:indexing", Bound(target(cpu_mesh((4,))), cpu_mesh((4,)))).ranges
+    ranges = Reference(f"{__name__}:indexing", Bound(target(cpu_mesh((4,))), cpu_mesh((4,)))).ranges
+    return {number: (at.length, at.columns) if at.columns else at.length for number, at in ranges.items()}
 
 
 def shifted(x, by=1):

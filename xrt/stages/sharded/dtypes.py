@@ -55,6 +55,6 @@ def as_input(name: str, values: np.ndarray, dtype: np.dtype[Any]) -> np.ndarray:
         if (is_lost := (sizes > 0) & (sizes < jnp.finfo(dtype).tiny)).any():
             raise MisfitError(
                 f"{name} holds {values[is_lost].flat[0]!s}, which would flush to zero in {dtype}; "
-                "cast it yourself if that is meant, or turn on jax_enable_x64"
+                "cast it yourself if that is meant"
             )
     return cast

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 
 from xrt.graph.importing import import_jaxpr
@@ -28,15 +29,15 @@ def elements(value: Value) -> int:
 
 
 def dtype_of(value: Value) -> np.dtype[Any]:
-    """Tokens and PRNG keys count as 32-bit integers."""
-    dtype = getattr(value.aval, "dtype", None)
-    return dtype if isinstance(dtype, np.dtype) else np.dtype(np.uint32)
+    """What holds no numbers of its own, such as a PRNG key or a `jax.Ref`, counts as 32-bit integers."""
+    is_array = isinstance(value.aval, jax.core.ShapedArray) and isinstance(value.aval.dtype, np.dtype)
+    return np.dtype(value.aval.dtype if is_array else np.uint32)
 
 
 def axes_of(node: Node) -> tuple[Hashable, ...]:
-    """The mesh axes of a collective or an `axis_index`."""
+    """The mesh axes of a collective or an `axis_index`. `vmap` adds numbers, which are of the array."""
     axes = node.eqn.params.get("axes", node.eqn.params.get("axis_name", ()))
-    return tuple(axes) if isinstance(axes, tuple | list) else (axes,)
+    return tuple(at for at in (axes if isinstance(axes, tuple | list) else [axes]) if not isinstance(at, int))
 
 
 def in_shard_maps(graph: Graph) -> set[Node]:

@@ -1,5 +1,7 @@
 """Values that follow from the seed and their global index alone, so any host can make any part."""
 
+from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import jax.numpy as jnp
@@ -15,8 +17,23 @@ _INTEGERS = 100
 _MOST_SHARDS = 1024
 
 
+@dataclass(frozen=True)
+class Span:
+    """The length that an integer input indexes."""
+
+    length: int
+    columns: Mapping[tuple[int, int], int]  # Those that index another, by axis and place.
+
+    def __str__(self) -> str:
+        others = (
+            f", and to {length - 1} at {place} of dimension {axis}"
+            for (axis, place), length in self.columns.items()
+        )
+        return f"from 0 to {self.length - 1}{''.join(others)}"
+
+
 def generated(
-    shape: Shape, dtype: np.dtype[Any], part: Index, seed: int, number: int, span: int | None = None
+    shape: Shape, dtype: np.dtype[Any], part: Index, seed: int, number: int, span: Span | None = None
 ) -> np.ndarray:
     """Floats are uniform from -1 to 1, and integers from 0 to 99, or over the `span` that they index.
 
@@ -29,8 +46,12 @@ def generated(
         for size, (corner, _), (start, stop) in zip(shape, part, box, strict=True):
             along = np.arange(corner + start, corner + stop, dtype=np.uint64)
             position = position[..., None] * np.uint64(size) + along
-        bits = _mixed(position * np.uint64(_GOLDEN) + salt)
-        values[slices(box)] = (_indices(bits, span) if span else _as(dtype, bits)).reshape(shape_of(box))
+        bits, own = _mixed(position * np.uint64(_GOLDEN) + salt), values[slices(box)]
+        own[...] = (_indices(bits, span.length) if span else _as(dtype, bits)).reshape(own.shape)
+        for (axis, place), length in span.columns.items() if span else ():
+            if (local := place - part[axis][0] - box[axis][0]) in range(own.shape[axis]):
+                column = (*[slice(None)] * axis, slice(local, local + 1))
+                own[column] = _indices(bits.reshape(own.shape)[column], length)
     return values
 
 
@@ -54,7 +75,7 @@ def _indices(bits: np.ndarray, span: int) -> np.ndarray:
     anywhere, other = bits % np.uint64(span), _mixed(bits)
     length = np.uint64(span) // cuts[(other >> 3) % len(cuts)]
     at_edge = anywhere // length * length + (other >> 2) % 2 * (length - 1)
-    return np.where(other % 4 == 0, at_edge, anywhere)
+    return np.asarray(np.where(other % 4 == 0, at_edge, anywhere))
 
 
 def _as(dtype: np.dtype[Any], bits: np.ndarray) -> Any:

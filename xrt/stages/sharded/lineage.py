@@ -4,11 +4,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import jax.numpy as jnp
+
 from xrt.graph.nodes import Node
 from xrt.stages.sharded import flow, primitives
 from xrt.stages.sharded.flow import Labels
 
-_SHARDED_DATA = "sharded data"
+_SHARDED_DATA, _BFLOAT16 = "sharded data", "bfloat16"
 _BY_HAND = ("shard_map", "custom_partitioning")
 _AS_WRITTEN = {
     "psum_invariant": "psum",
@@ -21,6 +23,7 @@ _AS_WRITTEN = {
 class Lineage:
     sources: Sequence[str]  # Collectives and `shard_map` calls with their lines, the nearest first.
     has_sharded_data: bool
+    has_bfloat16: bool
 
 
 def lineages(jaxpr: Any, are_sharded: Sequence[bool]) -> list[Lineage]:
@@ -34,11 +37,21 @@ def lineages(jaxpr: Any, are_sharded: Sequence[bool]) -> list[Lineage]:
     }
 
     def step(node: Node, inputs: Sequence[Labels]) -> Labels:
-        return flow.NONE.union(*inputs, [node] if node.op in (*primitives.COLLECTIVES, *_BY_HAND) else [])
+        is_source = node.op in _BY_HAND or (node.op in primitives.COLLECTIVES and flow.axes_of(node))
+        is_short = node.op == "reduce_precision" or any(
+            flow.dtype_of(at) == jnp.bfloat16 for at in node.outputs
+        )
+        return flow.NONE.union(
+            *inputs, [node] if is_source else [], [_BFLOAT16] * (is_short and not node.blocks)
+        )
 
     def lineage(labels: Labels) -> Lineage:
-        nodes = sorted(labels - {_SHARDED_DATA}, key=lambda node: (node.op in _BY_HAND, -order[node]))
-        return Lineage(list(dict.fromkeys(map(_written, nodes))), _SHARDED_DATA in labels)
+        nodes = sorted(
+            labels - {_SHARDED_DATA, _BFLOAT16}, key=lambda node: (node.op in _BY_HAND, -order[node])
+        )
+        return Lineage(
+            list(dict.fromkeys(map(_written, nodes))), _SHARDED_DATA in labels, _BFLOAT16 in labels
+        )
 
     labels = flow.follow(graph, given, step)
     return [lineage(labels[output]) for output in graph.outputs]

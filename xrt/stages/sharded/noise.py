@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self
 
+import jax.numpy as jnp
 import numpy as np
 
 from xrt.stages.sharded.dtypes import epsilon, is_inexact
@@ -17,7 +18,8 @@ _BINADES_A_BAND = 8
 _LEAST = 0.35  # In epsilons of the value. Any float may be one rounding away.
 _MEAN_TO_DEVIATION = math.sqrt(math.pi / 2)
 _JUMP_DEVIATIONS = 3
-_UNSETTLED = 8  # An element whose noise is an eighth of its value may flip.
+# A flip is a jump of an eighth of the value, and it is rare if it is 6 times the mean smooth movement.
+_FLIP, _RARE = 1 / 8, 6
 _PAIRS_BY_WORK = ((2**26, 16), (2**28, 8), (math.inf, 4))
 # Takes the values of `perturbed.DIALS`, and gives some arrays.
 Run = Callable[[np.uint32, np.float32, np.bool_], Sequence[np.ndarray]]
@@ -29,6 +31,8 @@ class Spread:
 
     deviations: np.ndarray  # For each element. Infinite where every run gave NaN.
     totals: list[float]  # The whole array's movement in each pair of runs.
+    rare_flips: int  # Elements that flipped in few of the pairs. They tell how many more flipped in none.
+    largest_flip: float
 
 
 @dataclass
@@ -36,15 +40,16 @@ class Noise:
     """What a whole output's deviations say together. Those of its parts add up."""
 
     totals: list[float]
+    rare_flips: int
+    largest_flip: float
     # Elements are judged with others of their size. These have an entry for each such band.
     counts: dict[str, int] = field(default_factory=dict)
     largest: dict[str, float] = field(default_factory=dict)
-    unsettled: int = 0
-    largest_unsettled: float = 0
 
     @classmethod
     def of(cls, expected: np.ndarray, spread: Spread) -> Self:
-        noise, counts, largest = cls(spread.totals), np.zeros(BANDS, int), np.zeros(BANDS)
+        noise = cls(spread.totals, spread.rare_flips, spread.largest_flip)
+        counts, largest = np.zeros(BANDS, int), np.zeros(BANDS)
         for wanted, measured in chunks(expected, spread.deviations):
             sizes = abs(widened(wanted))
             is_known = np.isfinite(sizes) & np.isfinite(measured)
@@ -52,9 +57,6 @@ class Noise:
             own = bands(sizes, expected.dtype)
             counts += np.bincount(own, minlength=BANDS)
             np.maximum.at(largest, own, floored(measured, sizes, expected.dtype))
-            unsettled = measured[_UNSETTLED * measured > sizes * is_inexact(expected.dtype)]
-            noise.unsettled += unsettled.size
-            noise.largest_unsettled = max(noise.largest_unsettled, float(unsettled.max(initial=0)))
         for band in np.flatnonzero(counts):
             noise.counts[str(band)], noise.largest[str(band)] = int(counts[band]), float(largest[band])
         return noise
@@ -63,10 +65,10 @@ class Noise:
         both = self.counts.keys() | other.counts.keys()
         return Noise(
             np.add(self.totals, other.totals).tolist(),
+            self.rare_flips + other.rare_flips,
+            max(self.largest_flip, other.largest_flip),
             {band: self.counts.get(band, 0) + other.counts.get(band, 0) for band in both},
             {band: max(self.largest.get(band, 0), other.largest.get(band, 0)) for band in both},
-            self.unsettled + other.unsettled,
-            max(self.largest_unsettled, other.largest_unsettled),
         )
 
     @property
@@ -138,13 +140,20 @@ class _Track:
         self._totals.append(min(total, 1e150))
 
     def spread(self) -> Spread:
+        rare_flips, largest_flip = 0, 0.0
         for still, smooth, shared, jump, pairs in chunks(self._still, *self._sums):
-            # A zero may be a tie, as in `sign(0)`, from which both runs jump. That does not shrink either.
-            shrunk = smooth * np.where(still == 0, AMPLITUDE**-0.5, 1 / AMPLITUDE)
             with np.errstate(all="ignore"):
-                mean = np.maximum(_MEAN_TO_DEVIATION * shrunk, shared) / pairs
+                shrunk = smooth * (_MEAN_TO_DEVIATION / AMPLITUDE) / pairs
+                least = _FLIP * abs(widened(still, smooth.dtype)) if is_inexact(still.dtype) else 0
+                flips = jump[(jump > least) & (jump > _RARE * shrunk)]
+                # A zero may be a tie, as in `sign(0)`, from which both runs jump. That shrinks less.
+                mean = np.maximum(np.where(still == 0, 2 * shrunk, shrunk), shared / pairs)
             smooth[...] = np.where(pairs > 0, np.maximum(mean, jump / _JUMP_DEVIATIONS), np.inf)
-        return Spread(self._sums[0], self._totals)
+            rare_flips, largest_flip = (
+                rare_flips + flips.size,
+                max(largest_flip, 2 * float(flips.max(initial=0))),
+            )
+        return Spread(self._sums[0], self._totals, rare_flips, largest_flip)
 
 
 def noise_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
@@ -173,6 +182,8 @@ def bands(sizes: np.ndarray, dtype: np.dtype[Any]) -> np.ndarray:
 
 
 def floored(deviations: np.ndarray, sizes: np.ndarray, dtype: np.dtype[Any]) -> np.ndarray:
-    least = _LEAST * epsilon(dtype) if is_inexact(dtype) else 0
-    floor: np.ndarray = np.maximum(deviations, least * sizes)
-    return floor
+    if not is_inexact(dtype):
+        return deviations
+    # Below its least normal number, a float's steps are of one size.
+    steps = epsilon(dtype) * np.maximum(sizes, float(jnp.finfo(dtype).tiny))
+    return np.asarray(np.maximum(deviations, _LEAST * steps))

@@ -62,6 +62,11 @@ class _Partitioned(Meshes):
             return self.placed(operands, [params["sharding"].spec])
         if op == "axis_index" or (op == "ppermute" and not params["perm"]):
             return [jnp.zeros(var.aval.shape, var.aval.dtype) for var in eqn.outvars]
+        if op in primitives.COLLECTIVES and (
+            mapped := [at for at in params.get("axes", ()) if isinstance(at, int)]
+        ):
+            reduce = {"pmax": jax.lax.reduce_max, "pmin": jax.lax.reduce_min}.get(op, jax.lax.reduce_sum)
+            return [reduce(operand, mapped) for operand in operands]  # Over an axis of `vmap`.
         if op in (*primitives.COLLECTIVES, "pvary", "pcast") and len(operands) == len(eqn.outvars):
             return [jnp.reshape(at, var.aval.shape) for at, var in zip(operands, eqn.outvars, strict=True)]
         return equations.bind_alone(eqn.replace(params=params), operands, self.mesh.abstract_mesh)

@@ -25,7 +25,7 @@ from xrt.stages.sharded.symptoms import Evidence
 from xrt.stages.sharded.tally import Comparison, Sums, Tally, Tolerance, is_drowned
 
 _NOT_NUMBERS = "choose inputs that give numbers, as real weights and optimizer state do"
-_DROWNED = "it is nothing but rounding noise, in which no bug could show"
+_DROWNED = "drowned in rounding noise, in which no bug could show"
 
 
 @dataclass(frozen=True)
@@ -123,10 +123,7 @@ class Outputs:
         return row | {"passed": True, "share": 0.0}
 
     def _wrong(self, name: str, copies: list[Any], odd: Mapping[int, str]) -> Row:
-        array, devices = (
-            self._arrays[name],
-            sorted({*odd, *(at for copy in copies for at in copy["devices"])}),
-        )
+        devices = sorted({*odd, *(at for copy in copies for at in copy["devices"])})
         row: Row = {"passed": False, "devices": devices}
         if not copies:
             return row | {"share": 0.0, "symptom": "replicas differ", "detail": f"it {odd[devices[0]]}"}
@@ -140,17 +137,12 @@ class Outputs:
             for own in by_part.values()
         )
         evidence = [Evidence(**copy["evidence"]) for copy in worst]
-        seen = symptoms.symptoms(evidence, self._starts[name], self._bound.mesh.shape)
+        has_bfloat16 = self._lineages[name].has_bfloat16
+        seen = symptoms.symptoms(evidence, self._starts[name], self._bound.mesh.shape, has_bfloat16)
         sums = Sums(**_sum([copy["sums"] for copy in worst]))
-        return (
-            row
-            | _figures(sums)
-            | {
-                "share": sums.count / array.size,
-                "symptom": "; ".join([*seen, *(["replicas differ"] if do_replicas_differ else [])]) or None,
-                "detail": evidence[0].first,
-            }
-        )
+        symptom = "; ".join([*seen, "replicas differ"] if do_replicas_differ else seen) or None
+        share = sums.count / self._arrays[name].size
+        return row | _figures(sums) | {"share": share, "symptom": symptom, "detail": evidence[0].first}
 
     def _blank(self, name: str) -> Row:
         sources = list(self._lineages[name].sources)
@@ -165,12 +157,8 @@ class _Shards:
     """One output's shards on this host. Equal copies of a part are compared once."""
 
     def __init__(self, array: Array, bound: Bound, standard: Standard, parts: int) -> None:
-        self._array, self._standard, self._parts, self._sizes = (
-            array,
-            standard,
-            parts,
-            bound.mesh.devices.shape,
-        )
+        self._array, self._standard, self._parts = array, standard, parts
+        self._sizes = bound.mesh.devices.shape
         self._uncounted = set(bound.first_held(array))
         self._verdicts: dict[tuple[Index, str], Verdict] = {}
         self._wrong: dict[tuple[Index, str], dict[str, Any]] = {}
@@ -191,10 +179,8 @@ class _Shards:
 
     def _compare(self, key: tuple[Index, str], found: np.ndarray) -> Verdict:
         (part, bits), array, standard = key, self._array, self._standard
-        expected, deviations = (
-            standard.expected[part],
-            standard.deviations[part] if standard.deviations else None,
-        )
+        expected = standard.expected[part]
+        deviations = standard.deviations[part] if standard.deviations else None
         comparison = Comparison(found, expected, deviations, standard.tolerance, array.size, self._parts)
         if part in self._uncounted:
             self._uncounted.remove(part)
@@ -223,7 +209,8 @@ def _added(tallies: Sequence[Any]) -> Tally:
 
 def _figures(sums: Sums) -> Row:
     error, noise = (math.sqrt(squares / max(1, sums.count)) for squares in (sums.error, sums.noise))
-    return {"error": error, "noise": noise, "ratio": error / noise if noise else math.inf if error else 0.0}
+    ratio = error / noise if noise and error < math.inf else math.inf if error else 0.0
+    return {"error": error, "noise": noise, "ratio": ratio}
 
 
 def _why_not_compared(tally: Tally) -> str | None:

@@ -4,6 +4,7 @@ The directions follow from a salt and each element's position. So two runs with 
 amplitudes are mirror images, wherever the function is smooth.
 """
 
+import functools
 import itertools
 from collections import ChainMap
 from collections.abc import Callable, Iterator, MutableMapping, Sequence
@@ -28,6 +29,7 @@ from xrt.stages.sharded.rounding import Model, Rounding
 DIALS = tuple(jax.ShapeDtypeStruct((), dtype) for dtype in (np.uint32, np.float32, np.bool_))
 _ODD = (0x9E3779B1, 0x85EBCA6B, 0xC2B2AE35)
 _WORD = 32
+_MASK_STEP = 8  # A value whose neighbours are this far away absorbs a logit, as a mask of -1e9 does.
 _PERTURBED_TURNS = 1024  # A loop that waits to converge might otherwise never end.
 Local = Callable[..., Sequence[Any]]  # The body of a `shard_map`, which takes the dials first.
 Values = MutableMapping[Value, Any]
@@ -55,7 +57,7 @@ class Meshes:
 
 def perturbed(graph: Graph, model: Model, meshes: Meshes) -> Callable[..., list[Any]]:
     def function(salt: Any, amplitude: Any, casts_count: Any, *inputs: Any) -> list[Any]:
-        interpreter = _Interpreter(model, meshes, amplitude, casts_count, itertools.count(1))
+        interpreter = _Interpreter(model, meshes, itertools.count(1), _hashed(salt), amplitude, casts_count)
         return interpreter.run(graph, inputs, {}, salt)
 
     return function
@@ -95,21 +97,31 @@ def _wide(values: Any) -> Any:
     return values.astype(np.float32) if epsilon(values.dtype) > epsilon(np.dtype(np.float32)) else values
 
 
-@jax.jit
-def _moved(values: Any, words: Any, bit: Any, size: Any) -> Any:
-    wide = _wide(values)
-    moved = wide + wide * jnp.where(words & bit == 0, size, -size)
+@functools.partial(jax.jit, static_argnames="dtype")
+def _moved(values: Any, words: Any, bit: Any, size: Any, salt: Any, dtype: np.dtype[Any]) -> Any:
+    """`dtype` is the one that they are rounded to. With a `salt`, equal masks move alike, and stay equal."""
+    wide, info = _wide(values), jnp.finfo(dtype)
+    is_up, scale = words & bit == 0, wide
+    if salt is not None and wide.dtype.kind == "f":
+        by_value = lax.bitcast_convert_type(wide.astype(np.float32), np.uint32) * (salt | 1) < np.uint32(
+            2**31
+        )
+        is_up = jnp.where(abs(wide) > _MASK_STEP / float(info.eps), by_value, is_up)
+    if info.tiny > np.finfo(np.float32).tiny:  # Below its least normal number, float16 has steps of one size.
+        scale = jnp.maximum(abs(wide), float(info.tiny))
+    moved = wide + scale * jnp.where(is_up, size, -size)
     # A mask such as `finfo.min` must not overflow.
-    return jnp.where(abs(wide) < float(jnp.finfo(values.dtype).max) / 2, moved, wide).astype(values.dtype)
+    return jnp.where(abs(wide) < float(info.max) / 2, moved, wide).astype(values.dtype)
 
 
 @dataclass
 class _Interpreter:
     model: Model
     meshes: Meshes
+    numbers: Iterator[int]
+    salt: Any  # Of the whole run. Loops and blocks derive their own from it.
     amplitude: Any
     casts_count: Any
-    numbers: Iterator[int]
 
     def run(self, graph: Graph, inputs: Sequence[Any], outer: Values, salt: Any) -> list[Any]:
         values: Values = ChainMap(dict(zip(graph.inputs, inputs, strict=True)), outer)
@@ -132,11 +144,12 @@ class _Interpreter:
             values.update(zip(node.outputs, results, strict=True))
         return list(map(read, graph.outputs))
 
-    def _move(self, values: Any, size: Any, coins: _Coins, shape: Shape | None = None) -> Any:
-        for turn in (1, 1j) if values.dtype.kind == "c" else (1,):
-            scaled = self.amplitude * size if turn == 1 else self.amplitude * size * turn
-            values = _moved(values, *coins.toss(values.shape if shape is None else shape), scaled)
-        return values
+    def _move(
+        self, values: Any, size: Any, toss: Callable[[], Any], dtype: np.dtype[Any], salt: Any = None
+    ) -> Any:
+        scaled = self.amplitude * size
+        values = _moved(values, *toss(), scaled, salt, dtype)
+        return _moved(values, *toss(), scaled * 1j, salt, dtype) if dtype.kind == "c" else values
 
     def _rounded(self, node: Node, rounding: Rounding, operands: list[Any], coins: _Coins) -> list[Any]:
         params = node.eqn.params
@@ -153,7 +166,8 @@ class _Interpreter:
             if rounding.narrowed_terms:
                 size = jnp.where(self.casts_count, rounding.narrowed_terms, size)
             for at in floats:
-                operands[at] = self._move(operands[at], size, coins)
+                toss = functools.partial(coins.toss, operands[at].shape)
+                operands[at] = self._move(operands[at], size, toss, operands[at].dtype)
         results = self.meshes.bind(node.eqn, operands, params)
         return [
             self._result(node, rounding, result, flow.dtype_of(value), coins)
@@ -165,11 +179,11 @@ class _Interpreter:
     def _result(
         self, node: Node, rounding: Rounding, result: Any, dtype: np.dtype[Any], coins: _Coins
     ) -> Any:
-        moved = self._move(result, rounding.result, coins)
+        moved = self._move(result, rounding.result, lambda: coins.toss(result.shape), dtype, self.salt)
         if rounding.bias:
-            moved = self._move(moved, rounding.bias, coins, ())
+            moved = self._move(moved, rounding.bias, lambda: coins.toss(()), dtype)
         if dtype.kind != "c" and node.op in BOUNDED:
-            moved = jnp.where(abs(result) < 1, jnp.clip(moved, -1, 1), result)
+            moved = jnp.clip(moved, -1, 1)
         if rounding.is_exact_on_whole_numbers:
             is_exact = abs(_wide(result)) < 2 / epsilon(dtype)
             is_exact &= result == jnp.floor(result) if node.op == "div" else True
@@ -211,8 +225,9 @@ class _Interpreter:
             (_, final), stacked = lax.scan(turn, start, operands[carried:], length, reverse)
             return [*final, *stacked]
 
-        def local(salt: Any, amplitude: Any, casts_count: Any, *shards: Any) -> tuple[Any, ...]:
-            inner = replace(self, amplitude=amplitude, casts_count=casts_count)
-            return tuple(inner.run(body, shards, {}, salt))
+        def local(own: Any, whole: Any, amplitude: Any, casts_count: Any, *shards: Any) -> tuple[Any, ...]:
+            inner = replace(self, salt=whole, amplitude=amplitude, casts_count=casts_count)
+            return tuple(inner.run(body, shards, {}, own))
 
-        return self.meshes.shard_map(local, params, (salt, self.amplitude, self.casts_count), operands)
+        dials = salt, self.salt, self.amplitude, self.casts_count
+        return self.meshes.shard_map(local, params, dials, operands)

@@ -19,6 +19,7 @@ MOVES = (
 # Their results are whole numbers, or bits that no arithmetic made.
 WHOLE_RESULTS = ("floor", "ceil", "round", "sign", "iota", "bitcast_convert_type")
 EXACT = (*MOVES, *WHOLE_RESULTS, "neg", "abs", "real", "imag", "conj", "complex", "rem", "nextafter")
+REF_READS = ("get", "swap", "freeze")  # Exact too, but nothing is known of what was written.
 
 # Each of these rounds once, and keeps whole numbers whole.
 ARITHMETIC = ("add", "add_any", "sub", "mul", "square", "convert_element_type")

@@ -15,6 +15,7 @@ from xrt.graph.nodes import Graph
 from xrt.runtime import unstable
 from xrt.stages.sharded import costs, flow, indices, noise, rounding
 from xrt.stages.sharded.bound import HIGHEST, Bound
+from xrt.stages.sharded.generated import Span
 from xrt.stages.sharded.noise import Noise, Spread
 from xrt.stages.sharded.one_device import OneDevice, first_device, holds_code
 from xrt.stages.sharded.perturbed import Meshes, perturbed
@@ -50,7 +51,7 @@ class Reference:
         self._graphs: dict[str | None, Graph] = {}
 
     @cached_property
-    def ranges(self) -> dict[int, int]:
+    def ranges(self) -> dict[int, Span]:
         """Of the generated integer inputs that index something."""
         integers = [at for at, item in enumerate(self._bound.inputs) if item.is_generated_integer]
         return indices.index_ranges(self._graph(HIGHEST), integers, self._mesh.shape) if integers else {}

@@ -13,6 +13,7 @@ import numpy as np
 
 from xrt.runtime.child import Child, NoAnswerError
 from xrt.runtime.shardings import Shape
+from xrt.stages.sharded.generated import Span
 from xrt.stages.sharded.lineage import Lineage
 from xrt.stages.sharded.noise import Noise
 from xrt.stages.sharded.specs import Array
@@ -36,7 +37,7 @@ class Description:
     atol: float | None
     has_own_reference: bool
     is_timed_otherwise: bool  # At a lower precision than it is checked at.
-    ranges: Mapping[int, int]  # The length that each generated index spans, by the input's number.
+    ranges: Mapping[int, Span]  # The length that each generated index spans, by the input's number.
     lineages: Sequence[Lineage]
     reference_bytes: Sequence[int]  # By the number of precisions whose noise is measured.
 
@@ -50,7 +51,7 @@ class Order:
     seed: int
     is_tpu: bool
     precisions: Sequence[str | None]  # To measure the noise at.
-    ranges: Mapping[int, int]
+    ranges: Mapping[int, Span]
     files: Mapping[str, tuple[Shape, np.dtype[Any]]]  # By the input's name.
 
 

@@ -62,11 +62,12 @@ def model(graph: Graph, setting: Setting, whole_inputs: Sequence[bool]) -> Model
         value: _FRACTIONS for value, is_whole in zip(graph.inputs, whole_inputs, strict=True) if not is_whole
     }
     fractions = flow.follow(graph, given, _fractions_of_node, _fractions_of_constant)
-    last, by_hand, (casts, is_narrowed) = (
-        sums.last_sums(graph),
-        flow.in_shard_maps(graph),
-        sums.narrowed_sums(graph),
-    )
+    nearest, by_hand = sums.nearest_sums(graph), flow.in_shard_maps(graph)
+    casts, is_narrowed = sums.narrowed_sums(graph)
+    last = flow.NONE.union(*(nearest[output] for output in graph.outputs))
+    # The parts of these are rounded before they meet, as in `pmean(x.mean())`, even if the total is whole.
+    sent = (value for node in by_hand if node.op in primitives.COLLECTIVES for value in node.inputs)
+    in_rounded_parts = flow.NONE.union(casts, *(nearest[value] for value in sent if fractions[value]))
     devices, roundings = math.prod(setting.axis_sizes.values()), {}
     for node in (node for node in graph.walk() if not _is_exact(node)):
         if node.op in _ELEMENTWISE:
@@ -75,7 +76,11 @@ def model(graph: Graph, setting: Setting, whole_inputs: Sequence[bool]) -> Model
             ways = devices if node in last else min(devices, _INNER_WAYS)
             rounding = _of_sum(node, setting, ways, casts.get(node), ways if node in by_hand else 1)
         # A count that moved would flip the comparison or the `floor` that it feeds.
-        if _can_count(node, casts) and not any(fractions[value] for value in node.inputs):
+        if (
+            _can_count(node)
+            and node not in in_rounded_parts
+            and not any(fractions[value] for value in node.inputs)
+        ):
             rounding = replace(rounding, terms=0, narrowed_terms=0, is_exact_on_whole_numbers=True)
         roundings[node] = rounding
     return Model(roundings, is_narrowed)
@@ -99,10 +104,10 @@ def _fractions_of_node(node: Node, inputs: Sequence[Labels]) -> Labels:
     return flow.NONE.union(*inputs) if node.op in _KEEPS_WHOLE else _FRACTIONS
 
 
-def _can_count(node: Node, casts: Mapping[Node, Any]) -> bool:
+def _can_count(node: Node) -> bool:
     """The parts of a sum in 16 bits can be too large to be exact, though their total is small."""
     if node.op in primitives.SUMS and node.op != "cumsum":
-        return _epsilon(node.outputs) <= _FLOAT32 and node not in casts
+        return _epsilon(node.outputs) <= _FLOAT32
     return node.op in (*primitives.ARITHMETIC, "div", "cumsum")
 
 
@@ -112,7 +117,7 @@ def _epsilon(values: Sequence[Value]) -> float:
 
 
 def _is_exact(node: Node) -> bool:
-    if node.blocks or node.op in primitives.EXACT or not _epsilon(node.outputs):
+    if node.blocks or node.op in (*primitives.EXACT, *primitives.REF_READS) or not _epsilon(node.outputs):
         return True
     if node.op == "convert_element_type":
         return _epsilon(node.outputs) <= _epsilon(node.inputs)
@@ -146,7 +151,8 @@ def _of_sum(node: Node, setting: Setting, ways: int, cast: np.dtype[Any] | None,
     chain over `ways` parts. The node sees one of `shards` of the terms.
     """
     own, wide = _variance(_epsilon(node.outputs)), _variance(min(_epsilon(node.outputs), _FLOAT32))
-    if node.op in primitives.SUMMING_COLLECTIVES:
+    is_mapped = any(isinstance(axis, int) for axis in node.eqn.params.get("axes", ()))
+    if node.op in primitives.SUMMING_COLLECTIVES and not is_mapped:
         ways = math.prod(setting.axis_sizes.get(axis, 1) for axis in flow.axes_of(node))
         return Rounding(math.sqrt(own * ways / 3))
     terms, passes = sums.terms_of(node), _passes(node, setting)

@@ -19,7 +19,7 @@ from xrt.stages.loop import Bench, Operation
 from xrt.stages.sharded import target
 from xrt.stages.sharded.bound import HIGHEST, Bound, Input
 from xrt.stages.sharded.exam import Exam, Parts, Result, parts_of
-from xrt.stages.sharded.generated import generated
+from xrt.stages.sharded.generated import Span, generated
 from xrt.stages.sharded.launchers import versions
 from xrt.stages.sharded.lineage import Lineage
 from xrt.stages.sharded.other_mesh import OtherMesh
@@ -36,7 +36,7 @@ class Brief:
     """What the driver found out, for the hosts."""
 
     arrays: Sequence[Array]
-    ranges: Mapping[int, int]  # Of the generated inputs that index something.
+    ranges: Mapping[int, Span]  # Of the generated inputs that index something.
     lineages: Sequence[Lineage]
     notes: Sequence[str]
     reference: str | None = None  # Says what the outputs are compared with.

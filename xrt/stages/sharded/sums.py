@@ -1,12 +1,12 @@
 """How the sums in a function's graph are added up, and how sharding may split them."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from xrt.graph.nodes import Graph, Node
+from xrt.graph.nodes import Graph, Node, Value
 from xrt.stages.sharded import flow, primitives
 from xrt.stages.sharded.dtypes import epsilon, is_inexact
 from xrt.stages.sharded.flow import Labels
@@ -47,14 +47,13 @@ def chain_of(node: Node, terms: int) -> float:
     return terms
 
 
-def last_sums(graph: Graph) -> Labels:
-    """Those that reach an output through no other, as a gradient's sum over the batch does."""
+def nearest_sums(graph: Graph) -> Mapping[Value, Labels]:
+    """The sums that reach each value through no other."""
 
     def step(node: Node, inputs: Sequence[Labels]) -> Labels:
         return frozenset([node]) if node.op in primitives.SUMS else flow.NONE.union(*inputs)
 
-    nearest = flow.follow(graph, {}, step)
-    return flow.NONE.union(*(nearest[output] for output in graph.outputs))
+    return flow.follow(graph, {}, step)
 
 
 def narrowed_sums(graph: Graph) -> tuple[dict[Node, np.dtype[Any]], list[bool]]:

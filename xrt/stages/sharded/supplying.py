@@ -138,7 +138,7 @@ class Supplier:
     def _brief(self, **fields: Any) -> Brief:
         described = self._described
         spans = [
-            f"{described.inputs[number].name} is an index, so it was generated from 0 to {span - 1}"
+            f"{described.inputs[number].name} is an index, so it was generated {span}"
             for number, span in described.ranges.items()
         ]
         arrays, notes = [*described.inputs, *described.outputs], [*described.narrowings, *spans]

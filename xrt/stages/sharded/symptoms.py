@@ -108,19 +108,20 @@ def _edges(
 
 
 def symptoms(
-    copies: Sequence[Evidence], starts: Sequence[Sequence[int]], axes: Mapping[str, int]
+    copies: Sequence[Evidence], starts: Sequence[Sequence[int]], axes: Mapping[str, int], has_bfloat16: bool
 ) -> list[str]:
     """`starts` are those of all the output's parts, in order."""
-    said = _values(copies, axes) or _misplaced(copies)
+    with np.errstate(all="ignore"):  # The squares of a float64 can overflow, and then show no shape.
+        said = _values(copies, axes, has_bfloat16) or _misplaced(copies)
     return [at for at in (said, _at_edges(copies) or _shards(copies, starts)) if at]
 
 
-def _values(copies: Sequence[Evidence], axes: Mapping[str, int]) -> str | None:
+def _values(copies: Sequence[Evidence], axes: Mapping[str, int], has_bfloat16: bool) -> str | None:
     count = sum(copy.count for copy in copies)
     if sum(copy.not_finite for copy in copies) == count:
         return "NaN or infinite"
-    found, both, expected, difference = np.sum([copy.moments for copy in copies], axis=0)
-    if not (found or expected) or not np.isfinite(found):
+    found, both, expected, difference = map(sum, zip(*(copy.moments for copy in copies), strict=True))
+    if not (found or expected) or not np.isfinite([found, both * both, expected]).all():
         return None
     if not found:
         return "zero"
@@ -137,7 +138,7 @@ def _values(copies: Sequence[Evidence], axes: Mapping[str, int]) -> str | None:
             )
     if is_several and error - difference**2 / count <= slack:
         return f"the reference {'plus' if difference > 0 else 'minus'} {abs(difference / count):.3g}"
-    if is_several and _BFLOAT16_ERRORS[0] ** 2 * expected < error < _BFLOAT16_ERRORS[1] ** 2 * expected:
+    if has_bfloat16 and _BFLOAT16_ERRORS[0] ** 2 * expected < error < _BFLOAT16_ERRORS[1] ** 2 * expected:
         return "about as large as a rounding to bfloat16"
     return None
 

@@ -15,8 +15,6 @@ from xrt.stages.sharded.noise import BANDS, Noise
 
 _CHANCE = 1e-3  # A bound on how often luck fails a case, were the noise fully as large as measured.
 _BULK_MARGIN, _ELEMENT_MARGIN = 3, 2  # For what the model of rounding leaves out.
-# Where elements flip, a part may have this many more that no perturbed run flipped, each this large.
-_FLIPS, _FLIPS_SHARE, _FLIP_DEVIATIONS = 2, 1 / 64, 8
 
 
 @dataclass(frozen=True)
@@ -93,7 +91,8 @@ class Comparison:
         self._tolerance, self._noise = tolerance, tolerance.noise
         self._share, self._chance = found.size / max(1, elements), _CHANCE / parts
         self._wrong_bands, self._flips_pass, self.is_right = np.zeros(BANDS, bool), False, True
-        self._judge()
+        with np.errstate(over="ignore"):
+            self._judge()
 
     def wrong_elements(self) -> tuple[np.ndarray, Sums]:
         marks, sums = [], Sums()
@@ -118,18 +117,14 @@ class Comparison:
             beyond += int(is_beyond.sum())
             too_far += int((chunk.excess[is_beyond] > self._flip_limit).sum())
             if self._noise:
-                counted = (
-                    (chunk.is_noisy | (chunk.excess > 0))
-                    & (chunk.deviations > 0)
-                    & (chunk.deviations < np.inf)
-                )
+                is_measured = (chunk.deviations > 0) & (chunk.deviations < np.inf)
+                counted = is_measured & (chunk.is_noisy | (chunk.excess > 0))
                 own, scores = chunk.bands[counted], chunk.excess[counted] / chunk.deviations[counted]
                 counts += np.bincount(own, minlength=BANDS)
                 squares += np.bincount(own, np.minimum(scores, most) ** 2, BANDS)
         if self._noise:
             self._wrong_bands = squares > counts * self._bulk_limits(np.maximum(counts, 1)) ** 2
-            allowed = _FLIPS + _FLIPS_SHARE * self._noise.unsettled * self._share
-            self._flips_pass = beyond - too_far <= allowed
+            self._flips_pass = self._could_flip(beyond - too_far)
         self.is_right = not (self._wrong_bands.any() or (too_far if self._flips_pass else beyond))
 
     def _count(self, chunk: _Chunk) -> None:
@@ -152,7 +147,15 @@ class Comparison:
 
     @property
     def _flip_limit(self) -> float:
-        return _FLIP_DEVIATIONS * self._noise.largest_unsettled if self._noise else 0
+        return _ELEMENT_MARGIN * self._noise.largest_flip if self._noise else 0
+
+    def _could_flip(self, count: int) -> bool:
+        """Whether luck explains that many flips that no perturbed run made. Each pair halves them."""
+        assert self._noise is not None
+        mean = math.ldexp(self._noise.rare_flips * self._share, -self._noise.pairs)
+        if count <= mean or not mean:
+            return count <= mean
+        return count * math.log(mean) - mean - math.lgamma(count + 1) > math.log(self._chance)
 
     def _bulk_limits(self, counts: np.ndarray) -> np.ndarray:
         """For the root mean square of so many errors, in units of noise."""
