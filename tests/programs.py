@@ -138,6 +138,13 @@ def saturated_against_float64(mesh, bug):
 
 
 @program
+def gradient_of_a_saturated_gelu(mesh, bug):
+    return split_product(
+        mesh, lambda y: jax.grad(lambda y: jax.nn.gelu(100 * y).sum())(y) * off(bug, 0.1), BF16
+    )
+
+
+@program
 def sum_over_an_axis_of_vmap(mesh, bug):
     def body(x):
         return jax.vmap(lambda row: row - lax.pmean(row, ("rows", "x")), axis_name="rows")(x) * off(bug, 1e-4)

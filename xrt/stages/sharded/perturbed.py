@@ -114,6 +114,12 @@ def _moved(values: Any, words: Any, bit: Any, size: Any, salt: Any, dtype: np.dt
     return jnp.where(abs(wide) < float(info.max) / 2, moved, wide).astype(values.dtype)
 
 
+@jax.jit
+def _unless_by_one(left: Any, right: Any, product: Any, moved: Any) -> Any:
+    """A product with 1 or -1 is exact. The gradient of a saturated tanh counts on that, in `g + g * tanh`."""
+    return jnp.where((abs(left) == 1) | (abs(right) == 1), product, moved)
+
+
 @dataclass
 class _Interpreter:
     model: Model
@@ -169,6 +175,9 @@ class _Interpreter:
                 toss = functools.partial(coins.toss, operands[at].shape)
                 operands[at] = self._move(operands[at], size, toss, operands[at].dtype)
         results = self.meshes.bind(node.eqn, operands, params)
+        if node.op == "mul" and not any(value.is_constant for value in node.inputs):
+            moved = self._result(node, rounding, results[0], flow.dtype_of(node.outputs[0]), coins)
+            return [_unless_by_one(*operands, results[0], moved)]
         return [
             self._result(node, rounding, result, flow.dtype_of(value), coins)
             if is_inexact(flow.dtype_of(value))
@@ -183,7 +192,7 @@ class _Interpreter:
         if rounding.bias:
             moved = self._move(moved, rounding.bias, lambda: coins.toss(()), dtype)
         if dtype.kind != "c" and node.op in BOUNDED:
-            moved = jnp.clip(moved, -1, 1)
+            moved = jnp.where(abs(result) < 1 + rounding.moves_when_saturated, jnp.clip(moved, -1, 1), result)
         if rounding.is_exact_on_whole_numbers:
             is_exact = abs(_wide(result)) < 2 / epsilon(dtype)
             is_exact &= result == jnp.floor(result) if node.op == "div" else True

@@ -23,7 +23,7 @@ from xrt.stages.sharded.target import NoReferenceError, TargetError, users_code
 from xrt.wording import first_line
 
 _ON_ONE_DEVICE = "the default reference, which is the target on a mesh of one device,"
-_LITTLE_WORK = 2**22  # Below this, LLVM's passes take longer than they save.
+_LITTLE_WORK = 2**20  # Below this, LLVM's passes take longer than they save.
 
 
 @dataclass(frozen=True)

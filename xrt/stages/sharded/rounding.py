@@ -48,6 +48,8 @@ class Rounding:
     narrowed_terms: float = 0
     operands_as_bfloat16: bool = False
     is_exact_on_whole_numbers: bool = False
+    # A saturated tanh is 1 on every device, and a GELU's gradient magnifies any other value. NumPy's is not.
+    moves_when_saturated: bool = False
 
 
 @dataclass(frozen=True)
@@ -134,9 +136,11 @@ def _of_elementwise(node: Node, setting: Setting) -> Rounding:
     if node.op == "reduce_precision":
         step = 2.0 ** -node.eqn.params["mantissa_bits"]
     both = 2 * _variance(step)
-    if node.op in primitives.APPROXIMATED and setting.is_tpu and step >= _FLOAT32:
-        return Rounding(math.sqrt(both + _TPU_APPROXIMATION**2), bias=_TPU_APPROXIMATION)
-    if node.op in primitives.APPROXIMATED or (node.op in primitives.DIVISIONS and setting.is_tpu):
+    if node.op in primitives.APPROXIMATED:
+        bias = _TPU_APPROXIMATION if setting.is_tpu and step >= _FLOAT32 else 0
+        result = math.sqrt(both + max(bias, min(step, _FLOAT32)) ** 2)
+        return Rounding(result, bias=bias, moves_when_saturated=setting.is_against_numpy)
+    if node.op in primitives.DIVISIONS and setting.is_tpu:
         return Rounding(math.sqrt(both + min(step, _FLOAT32) ** 2))
     is_biased = setting.is_against_numpy and any(
         _fractions_of_constant(at) for at in node.inputs if at.is_constant

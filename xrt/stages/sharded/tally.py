@@ -14,7 +14,7 @@ from xrt.stages.sharded.dtypes import is_inexact
 from xrt.stages.sharded.noise import BANDS, Noise
 
 _CHANCE = 1e-3  # A bound on how often luck fails a case, were the noise fully as large as measured.
-_BULK_MARGIN, _ELEMENT_MARGIN = 3, 2  # For what the model of rounding leaves out.
+_BULK_MARGIN, _ELEMENT_MARGIN, _BAND_MARGIN = 3, 2, 1.25  # For what the model of rounding leaves out.
 
 
 @dataclass(frozen=True)
@@ -175,7 +175,7 @@ class Comparison:
         chance, caps = self._chance / max(1, self.found.size), np.full(BANDS, np.inf)
         for band, count in self._noise.counts.items():
             freedom = self._noise.pairs * min(count, self._noise.independent)
-            caps[int(band)] = _student(chance, freedom) * self._noise.largest[band]
+            caps[int(band)] = _BAND_MARGIN * _student(chance, freedom) * self._noise.largest[band]
         return _ELEMENT_MARGIN * float(_student(chance, self._noise.pairs)), caps
 
     def _chunks(self) -> Iterator[_Chunk]:
