@@ -153,6 +153,11 @@ def ids(*shape, dtype=np.int32):
 TABLE = normal(1, 1536, 12)
 
 
+def xorshift(_, bits):
+    bits ^= bits << 13
+    return bits ^ (bits >> 17) + bits * 31
+
+
 def in_a_shard(table, at):
     return psum(jnp.where((at // len(table) == lax.axis_index("x"))[:, None], table[at % len(table)], 0))
 
@@ -183,6 +188,7 @@ def in_a_shard(table, at):
             [ids()],
             {1: 1535},
         ),
+        (lambda table, at: table[lax.fori_loop(0, 9, xorshift, at) % 1536], [ids(8)], {1: 1536}),
         (lambda table, at: table * at, [ids(12)], {}),
         (lambda table, at, of: table[of[at]], [ids(8), ids(300)], {1: 300, 2: 1536}),
     ],

@@ -1,7 +1,6 @@
 """Finds what a generated integer input indexes, so that its values can span that length."""
 
 import functools
-import itertools
 import math
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -76,9 +75,7 @@ def index_ranges(graph: Graph, numbers: Sequence[int], axis_sizes: Mapping[Any, 
         for index, length in _uses(node, [labels[value] for value in node.inputs]):
             shards = math.prod(axis_sizes[axis] for axis in offset_by[index.number])
             fits = int(np.iinfo(flow.dtype_of(graph.inputs[index.number])).max) + 1
-            if (
-                index.span(length) > 0
-            ):  # Otherwise it is the branch for a negative index, which adds the length.
+            if index.span(length) > 0:  # Not the branch for a negative index, which adds the length.
                 uses[index.number].append((index, min(fits, index.span(length * shards))))
     return {number: _span(own) for number, own in sorted(uses.items())}
 
@@ -134,8 +131,9 @@ def _step(shapes: Mapping[int, Shape], node: Node, inputs: Sequence[Labels]) -> 
         return others.union(*(_added(*pair) for pair in (inputs, inputs[::-1])))
     if op in _KEEPS_THE_RANGE and op not in _CLAMPS:
         return others.union(indices)
-    scaled = [index for index in _scaled(op, inputs) if 1 / _MOST_SCALE < index.scale < _MOST_SCALE]
-    return frozenset([*_only(_Axis, met), *(scaled or (replace(at, is_direct=False) for at in indices))])
+    factors: list[Fraction | None] = [*_factors(op, inputs)] or [None]
+    scaled = (_scaled(index, factor) for index in indices for factor in factors)
+    return frozenset([*_only(_Axis, met), *scaled])
 
 
 def _sliced(node: Node, index: _Index, shape: Shape) -> _Index:
@@ -152,19 +150,24 @@ def _added(own: Labels, other: Labels) -> Iterator[_Index]:
     amounts = [at.value for at in _only(_Number, other)] + [at.length - 1 for at in _only(_Positions, other)]
     for index in _only(_Index, own):
         bases = [int(at.scale / index.scale) for at in _only(_Index, other) if at.scale > index.scale]
-        yield replace(index, added=max([index.added, *amounts]), most=min(bases, default=index.most))
+        added = replace(index, added=max([index.added, *amounts]), most=min(bases, default=index.most))
+        yield added if index.is_direct else index
 
 
-def _scaled(op: str, inputs: Sequence[Labels]) -> Iterator[_Index]:
-    if op not in ("mul", "div") and not op.startswith("shift_"):
-        return
-    for own, other in (inputs, inputs[::-1]) if op == "mul" else (inputs,):
-        for index, number in itertools.product(_only(_Index, own), _only(_Number, other)):
+def _factors(op: str, inputs: Sequence[Labels]) -> Iterator[Fraction]:
+    """What the op multiplies by, if that is a constant."""
+    if op in ("mul", "div") or op.startswith("shift_"):
+        for number in _only(_Number, inputs[0] | inputs[1] if op == "mul" else inputs[1]):
             factor = Fraction(2 ** min(number.value, 64) if op.startswith("shift_") else number.value)
             if factor > 0:
-                yield replace(
-                    index, scale=index.scale * (factor if op in ("mul", "shift_left") else 1 / factor)
-                )
+                yield factor if op in ("mul", "shift_left") else 1 / factor
+
+
+def _scaled(index: _Index, factor: Fraction | None) -> _Index:
+    """One that is no longer direct stays as it is, or a hash would make labels without end."""
+    if factor and index.is_direct and 1 / _MOST_SCALE < index.scale * factor < _MOST_SCALE:
+        return replace(index, scale=index.scale * factor)
+    return replace(index, is_direct=False)
 
 
 def _uses(node: Node, inputs: Sequence[Labels]) -> Iterator[tuple[_Index, int]]:
@@ -190,6 +193,5 @@ def _uses(node: Node, inputs: Sequence[Labels]) -> Iterator[tuple[_Index, int]]:
         for index in _only(_Index, inputs[1]):
             index = replace(index, is_direct=index.is_direct and not is_guarded)
             is_one_of_them = len(indexed) > 1 and index.component in range(len(indexed))
-            yield from (
-                (index, shape[at]) for at in ([indexed[index.component]] if is_one_of_them else indexed)
-            )
+            axes = [indexed[index.component]] if is_one_of_them else indexed
+            yield from ((index, shape[axis]) for axis in axes)

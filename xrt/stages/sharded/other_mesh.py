@@ -3,8 +3,8 @@ over the pod. None of the user's collectives runs in it, since on one device the
 """
 
 import math
-from collections.abc import Sequence
-from dataclasses import asdict
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, replace
 from typing import Any
 
 import jax
@@ -21,7 +21,7 @@ from xrt.stages.loop import Bench
 from xrt.stages.meshes import prime_factors
 from xrt.stages.sharded import costs, flow, noise, primitives, rounding
 from xrt.stages.sharded.bound import Bound, tracing
-from xrt.stages.sharded.noise import Noise
+from xrt.stages.sharded.noise import Noise, Spread
 from xrt.stages.sharded.one_device import OneDevice
 from xrt.stages.sharded.outputs import Standard
 from xrt.stages.sharded.perturbed import DIALS, Local, Meshes, perturbed
@@ -62,9 +62,8 @@ class _Partitioned(Meshes):
             return self.placed(operands, [params["sharding"].spec])
         if op == "axis_index" or (op == "ppermute" and not params["perm"]):
             return [jnp.zeros(var.aval.shape, var.aval.dtype) for var in eqn.outvars]
-        if op in primitives.COLLECTIVES and (
-            mapped := [at for at in params.get("axes", ()) if isinstance(at, int)]
-        ):
+        mapped = [axis for axis in params.get("axes", ()) if isinstance(axis, int)]
+        if op in primitives.COLLECTIVES and mapped:
             reduce = {"pmax": jax.lax.reduce_max, "pmin": jax.lax.reduce_min}.get(op, jax.lax.reduce_sum)
             return [reduce(operand, mapped) for operand in operands]  # Over an axis of `vmap`.
         if op in (*primitives.COLLECTIVES, "pvary", "pcast") and len(operands) == len(eqn.outvars):
@@ -135,32 +134,30 @@ class OtherMesh:
                 parts[number][part] = value
             return parts
 
-        expected = [at.expected for at in earlier] or by_output(
-            run(*(np.zeros((), at.dtype) for at in DIALS))
-        )
+        still = [np.zeros((), dial.dtype) for dial in DIALS]
+        expected = [standard.expected for standard in earlier] or by_output(run(*still))
+        standards = [Standard(own, None, allowed) for own, allowed in zip(expected, tolerances, strict=True)]
         if not has_noise:
-            return [
-                Standard(own, None, tolerance) for own, tolerance in zip(expected, tolerances, strict=True)
-            ]
+            return standards
         is_narrowed = [self._model.is_narrowed[number] for number, _ in keys]
-        spreads = by_output(noise.measure(run, is_narrowed, self._pairs, bench.seed))
+        return self._with_noise(
+            bench, standards, by_output(noise.measure(run, is_narrowed, self._pairs, bench.seed))
+        )
+
+    def _with_noise(
+        self, bench: Bench, standards: Sequence[Standard], spreads: Sequence[Mapping[Index, Spread]]
+    ) -> list[Standard]:
         said = [
-            [
-                asdict(Noise.of(expected[number][part], spreads[number][part]))
-                for part in self._bound.first_held(array)
-            ]
-            for number, array in enumerate(arrays)
+            [asdict(Noise.of(standard.expected[part], own[part])) for part in self._bound.first_held(array)]
+            for array, standard, own in zip(self._bound.outputs, standards, spreads, strict=True)
         ]
-        return [
-            Standard(
-                own,
-                {part: at.deviations for part, at in spread.items()},
-                Tolerance(at.atol, at.rtol, Noise(**whole)),
+        noisy = []
+        for standard, own, whole in zip(standards, spreads, bench.group.confer(said, _added), strict=True):
+            deviations = {part: spread.deviations for part, spread in own.items()}
+            noisy.append(
+                Standard(standard.expected, deviations, replace(standard.tolerance, noise=Noise(**whole)))
             )
-            for own, spread, at, whole in zip(
-                expected, spreads, tolerances, bench.group.confer(said, _added), strict=True
-            )
-        ]
+        return noisy
 
 
 def _added(hosts: list[Any]) -> list[Any]:

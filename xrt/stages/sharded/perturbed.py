@@ -103,9 +103,8 @@ def _moved(values: Any, words: Any, bit: Any, size: Any, salt: Any, dtype: np.dt
     wide, info = _wide(values), jnp.finfo(dtype)
     is_up, scale = words & bit == 0, wide
     if salt is not None and wide.dtype.kind == "f":
-        by_value = lax.bitcast_convert_type(wide.astype(np.float32), np.uint32) * (salt | 1) < np.uint32(
-            2**31
-        )
+        bits = lax.bitcast_convert_type(wide.astype(np.float32), np.uint32)
+        by_value = bits * (salt | 1) < np.uint32(2**31)
         is_up = jnp.where(abs(wide) > _MASK_STEP / float(info.eps), by_value, is_up)
     if info.tiny > np.finfo(np.float32).tiny:  # Below its least normal number, float16 has steps of one size.
         scale = jnp.maximum(abs(wide), float(info.tiny))
