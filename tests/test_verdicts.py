@@ -11,7 +11,9 @@ from in_process import has_passed, judge
 from jax import lax
 from jax.sharding import PartitionSpec as P
 from known_verdicts import ROWS, State, by_hand, normal, pmean, psum
+from parallel_programs import ring_matmul
 from programs import COLUMNS, PROGRAMS, split_product
+from verdicts import Program
 
 import xrt
 from xrt.stages.sharded import noise, supplying, symptoms
@@ -333,6 +335,10 @@ def test_the_check_on_a_tpu_is_not_loosened_by_the_timed_runs():
         return split_product(mesh, lambda y: y * (1 + 1e-4 * (mesh.size > 1)))
 
     assert not has_passed(judge(target, as_tpu=True, runs=1))
+
+
+def test_a_total_near_zero_may_be_off_by_a_step_of_its_parts():
+    assert has_passed(judge(Program(ring_matmul, "bfloat16", (4,), 1408593841), seed=1408593841))
 
 
 def test_a_sign_at_a_tie_may_go_either_way():

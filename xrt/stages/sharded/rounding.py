@@ -162,9 +162,10 @@ def _of_sum(node: Node, setting: Setting, ways: int, cast: np.dtype[Any] | None,
     terms, passes = sums.terms_of(node), _passes(node, setting)
     chain = 2 * (own if node.op in primitives.REDUCTIONS else wide) * sums.chain_of(node, terms) / 3
     chain += setting.is_against_numpy * wide * terms * shards / 3
-    split, operands = min(ways, terms * shards) / 3, chain + 2 * _variance(passes)
+    ways, operands = min(ways, terms * shards), chain + 2 * _variance(passes)
+    split = 1 + ways / 4 if ways > 1 else 0  # Each part is rounded, and so is their running total.
     return Rounding(
-        result=math.sqrt(2 * own + chain + own * split),
+        result=math.sqrt(2 * own + chain + own * ways / 3),
         terms=math.sqrt(operands + own * split),
         narrowed_terms=math.sqrt(operands + _variance(epsilon(cast)) * split) if cast else 0,
         operands_as_bfloat16=passes == _BFLOAT16,

@@ -110,7 +110,7 @@ class Comparison:
     def _judge(self) -> None:
         counts, squares, beyond, too_far = np.zeros(BANDS), np.zeros(BANDS), 0, 0
         # One wild element must not fail the bulk, so each counts for at most this.
-        most = max(3 * _BULK_MARGIN, 1.5 * float(self._bulk_limits(np.ones(1))[0])) if self._noise else 0
+        most = 1.5 * max(2 * _BULK_MARGIN, _student(self._chance, self._noise.pairs)) if self._noise else 0
         for chunk in self._chunks():
             self._count(chunk)
             is_beyond = (chunk.excess > chunk.limits) | np.isinf(chunk.errors)
@@ -162,6 +162,10 @@ class Comparison:
         assert self._noise is not None
         free = np.minimum(counts, self._noise.independent)
         by_luck = np.sqrt(1 + (_student(self._chance, self._noise.pairs * free) ** 2 - 1) / np.sqrt(free))
+        # A few elements that happen to be near zero get the margin that single ones do.
+        by_luck *= 1 + (_ELEMENT_MARGIN - 1) * np.maximum(0, 1 - counts / max(1, self.found.size)) / np.sqrt(
+            counts
+        )
         limits: np.ndarray = np.maximum(_BULK_MARGIN, by_luck)
         return limits
 
