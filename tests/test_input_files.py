@@ -8,6 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from xrt.runtime.shardings import slices
 from xrt.stages.sharded import files, tables
 from xrt.stages.sharded.generated import generated
 from xrt.stages.sharded.target import TargetError
@@ -42,7 +43,10 @@ def lone(column):
 def read(tmp_path, contents, dtype=None):
     (path := tmp_path / "data").write_bytes(contents)
     file = files.open_array(str(path))
-    return files.read_whole(str(path), file.shape, np.dtype(dtype or file.dtype))
+    whole = np.empty(file.shape, dtype or file.dtype)
+    for block in files.read_blocks(str(path), whole.dtype):
+        whole[slices(block.index)] = block.values
+    return whole
 
 
 @pytest.fixture

@@ -120,6 +120,7 @@ def test_a_run_of_format_1_opens_whole():
         "cases": 6,
         "timings": 28,
         "checks": 18,
+        "outputs": 0,
         "metrics": 153,
         "findings": 0,
         "events": 10,
