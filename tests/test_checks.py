@@ -194,7 +194,7 @@ def test_clients_that_leave_other_bits_fail_validation(pod, flow, tmp_path):
 
 def test_a_validation_that_checks_nothing_does_not_pass(flow, tmp_path):
     flow.stages = ["blind"]
-    flow.config.stages["blind"] = {"kind": "spmd", "check": "matmul_3d"}
+    flow.config.stages["blind"] = {"kind": "host_device", "size": "1TiB"}
     validate(flow)
     assert (flow._verdict(), [at["kind"] for at in findings(tmp_path)]) == ("failed", ["nothing_ran"])
 

@@ -20,7 +20,8 @@ _MEAN_TO_DEVIATION = math.sqrt(math.pi / 2)
 _JUMP_DEVIATIONS = 3
 # A flip is a jump of an eighth of the value, and it is rare if it is 6 times the mean smooth movement.
 _FLIP, _RARE = 1 / 8, 6
-_PAIRS_BY_WORK = ((2**26, 16), (2**28, 8), (math.inf, 4))
+FEWEST_PAIRS = 4
+_PAIRS_BY_WORK = ((2**26, 16), (2**28, 8), (math.inf, FEWEST_PAIRS))
 # Takes the values of `perturbed.DIALS`, and gives some arrays.
 Run = Callable[[np.uint32, np.float32, np.bool_], Sequence[np.ndarray]]
 

@@ -12,7 +12,7 @@ MOVES = (
     *("dynamic_update_slice", "concatenate", "stack", "unstack", "split", "tile", "pad", "gather", "scatter"),
     *("select_n", "clamp", "max", "min", "reduce_max", "reduce_min", "cummax", "cummin", "sort", "top_k"),
     *("reduce_window_max", "reduce_window_min", "scatter-max", "scatter-min"),
-    *("copy", "name", "stop_gradient", "optimization_barrier", "pvary", "pcast"),
+    *("copy", "stage", "name", "stop_gradient", "optimization_barrier", "pvary", "pcast"),
     *("sharding_constraint", "reshard", "mesh_cast", "device_put", "layout_constraint"),
     *(op for op in COLLECTIVES if op not in SUMMING_COLLECTIVES),
 )
@@ -22,12 +22,12 @@ EXACT = (*MOVES, *WHOLE_RESULTS, "neg", "abs", "real", "imag", "conj", "complex"
 REF_READS = ("get", "swap", "freeze")  # Exact too, but nothing is known of what was written.
 
 # Each of these rounds once, and keeps whole numbers whole.
-ARITHMETIC = ("add", "add_any", "sub", "mul", "square", "convert_element_type")
+ARITHMETIC = ("add", "add_any", "sub", "mul", "square", "one_minus_square", "convert_element_type")
 DIVISIONS = ("div", "sqrt", "rsqrt", "integer_pow")
 BOUNDED = ("tanh", "logistic", "erf", "sin", "cos")  # By 1.
 APPROXIMATED = (
     *BOUNDED,
-    *("exp", "exp2", "expm1", "log", "log1p", "pow", "cbrt", "tan", "asin", "acos", "atan", "atan2"),
+    *("exp", "exp2", "expm1", "log", "log2", "log1p", "pow", "cbrt", "tan", "asin", "acos", "atan", "atan2"),
     *("sinh", "cosh", "asinh", "acosh", "atanh", "erfc", "erf_inv", "lgamma", "digamma"),
 )
 

@@ -177,9 +177,11 @@ class Comparison:
         """
         assert self._noise is not None
         chance, caps = self._chance / max(1, self.found.size), np.full(BANDS, np.inf)
+        # From the fewest runs, the largest noise is so overstated that it needs no margin.
+        margin = _BAND_MARGIN if self._noise.pairs > noise.FEWEST_PAIRS else 1
         for band, count in self._noise.counts.items():
             freedom = self._noise.pairs * min(count, self._noise.independent)
-            caps[int(band)] = _BAND_MARGIN * _student(chance, freedom) * self._noise.largest[band]
+            caps[int(band)] = margin * _student(chance, freedom) * self._noise.largest[band]
         return _ELEMENT_MARGIN * float(_student(chance, self._noise.pairs)), caps
 
     def _chunks(self) -> Iterator[_Chunk]:
