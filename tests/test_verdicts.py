@@ -11,7 +11,7 @@ from in_process import has_passed, judge
 from jax import lax
 from jax.sharding import PartitionSpec as P
 from known_verdicts import ROWS, State, by_hand, normal, pmean, psum
-from parallel_programs import ring_matmul
+from parallel_programs import halo_convolution, ring_matmul
 from programs import COLUMNS, PROGRAMS, split_product
 from verdicts import Program
 
@@ -339,6 +339,10 @@ def test_the_check_on_a_tpu_is_not_loosened_by_the_timed_runs():
 
 def test_a_total_near_zero_may_be_off_by_a_step_of_its_parts():
     assert has_passed(judge(Program(ring_matmul, "bfloat16", (4,), 1408593841), seed=1408593841))
+
+
+def test_a_tanh_may_saturate_in_one_program_and_not_in_the_other(optimized):
+    assert has_passed(judge(Program(halo_convolution, "float32", (4,), 527356303), seed=527356303))
 
 
 def test_a_sign_at_a_tie_may_go_either_way():

@@ -82,9 +82,9 @@ class Reference:
         if precisions or not self._own:
             self._place(inputs)
         if not self._own:
-            traced, options = self._traced, self._options
+            traced = self._traced  # Compiled as the hosts compile, or its tanh would saturate elsewhere.
             with _on_one_device(), jax.set_mesh(self._mesh), users_code("fn"):
-                expected = _fetched(traced.lower().compile(options)(*inputs))
+                expected = _fetched(traced.lower().compile()(*inputs))
         setting, spreads = rounding.Setting(dict(self._bound.mesh.shape), is_tpu, bool(self._own)), {}
         for precision in precisions:
             with _measuring():
