@@ -49,6 +49,7 @@ class Generated:
                 "checks", [{"device": at} for at in self._devices], check="data", passed=True, host=host
             ),
             "metrics": make_table("metrics", [{"name": str(at), "value": 0} for at in range(20)], host=host),
+            "outputs": make_table("outputs", []),
         }
 
     def _call(self, method: str, *arguments: object) -> ray.ObjectRef:
