@@ -1,5 +1,6 @@
 """A pytest plugin that spends less of the tests' time in the compiler."""
 
+import contextlib
 import os
 
 import jax
@@ -39,9 +40,17 @@ def uncached(cached):
     cache_in(cached)
 
 
+@contextlib.contextmanager
+def as_users_do():
+    optimize(True)
+    try:
+        yield
+    finally:
+        optimize(False)
+
+
 @pytest.fixture(scope="module")
 def optimized():
     """A file's tests, and the processes that they start, compile as a user's do."""
-    optimize(True)
-    yield
-    optimize(False)
+    with as_users_do():
+        yield

@@ -3,6 +3,7 @@
 import functools
 import re
 
+import compiling
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -341,8 +342,27 @@ def test_a_total_near_zero_may_be_off_by_a_step_of_its_parts():
     assert has_passed(judge(Program(ring_matmul, "bfloat16", (4,), 1408593841), seed=1408593841))
 
 
-def test_a_tanh_may_saturate_in_one_program_and_not_in_the_other(optimized):
-    assert has_passed(judge(Program(halo_convolution, "float32", (4,), 527356303), seed=527356303))
+def test_a_tanh_may_saturate_in_one_program_and_not_in_the_other():
+    with compiling.as_users_do():
+        assert has_passed(judge(Program(halo_convolution, "float32", (4,), 527356303), seed=527356303))
+
+
+@pytest.mark.parametrize(("error", "passes"), [(0, True), (0.01, False)])
+def test_the_tanh_of_a_tpu_may_saturate_later_than_the_references(error, passes):
+    x = np.linspace(-300, 300, 4096, dtype=np.float32)
+
+    def target(mesh):
+        def gelu(x):
+            inner = 0.8 * (x + 0.045 * x**3)
+            short = (mesh.size > 1) * 2.0**-22 * (abs(inner) < 12)
+            return x * (1 + jnp.tanh(inner) * (1 - short)) / 2
+
+        def fn(x):
+            return gelu(x), jax.grad(lambda x: gelu(x).sum())(x) * (1 + error * (mesh.size > 1) * (x > 50))
+
+        return xrt.Sharded(fn, (x,), ROWS, ROWS)
+
+    assert [row["passed"] for row in rows(target, as_tpu=True)] == [True, passes]
 
 
 def test_a_sign_at_a_tie_may_go_either_way():

@@ -18,11 +18,16 @@ def why_too_large_for_device(need: Footprint, device_bytes: int | None) -> str |
     return f"needs {format_size(need.per_device)} on a device, which has {spare} to spare"
 
 
+def _sharers(rooms: Sequence[Room]) -> Counter[str]:
+    """How many hosts draw on each pool of memory."""
+    return Counter(pool for room in rooms for pool in room.pools)
+
+
 def why_too_large(
     need: Footprint, size: GroupSize, rooms: Sequence[Room], hosts: Sequence[int]
 ) -> str | None:
     """`rooms` are those of `hosts`."""
-    sharers = Counter(pool for room in rooms for pool in room.pools)
+    sharers = _sharers(rooms)
     on_devices = 0 if size.is_tpu else need.per_device * (need.busy_devices or size.devices_per_host)
     for host, room in zip(hosts, rooms, strict=True):
         if why := why_too_large_for_device(need, room.device_bytes):
@@ -41,7 +46,7 @@ def roomiest(need: Footprint, rooms: Sequence[Room], hosts: Sequence[int]) -> tu
 
     Those arrays are under half of a host's need.
     """
-    sharers = Counter(pool for room in rooms for pool in room.pools)
+    sharers = _sharers(rooms)
     spare = [
         min(free - sharers[at] * need.per_host // 2 for at, free in room.pools.items()) for room in rooms
     ]

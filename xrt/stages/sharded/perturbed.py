@@ -177,6 +177,14 @@ class _Interpreter:
         if node.op == "mul" and not any(value.is_constant for value in node.inputs):
             moved = self._result(node, rounding, results[0], flow.dtype_of(node.outputs[0]), coins)
             return [_unless_by_one(*operands, results[0], moved)]
+        if node.op in BOUNDED and (dtype := flow.dtype_of(node.outputs[0])).kind != "c":
+            moved = jnp.clip(self._result(node, rounding, results[0], dtype, coins), -1, 1)
+            if rounding.moves_when_saturated:
+                return [moved]
+            moves = abs(results[0]) < 1
+            if rounding.may_saturate_later:  # By twice the argument, any version of it has.
+                moves |= abs(self.meshes.bind(node.eqn, [operands[0] / 2], params)[0]) < 1
+            return [jnp.where(moves, moved, results[0])]
         return [
             self._result(node, rounding, result, flow.dtype_of(value), coins)
             if is_inexact(flow.dtype_of(value))
@@ -190,8 +198,6 @@ class _Interpreter:
         moved = self._move(result, rounding.result, lambda: coins.toss(result.shape), dtype, self.salt)
         if rounding.bias:
             moved = self._move(moved, rounding.bias, lambda: coins.toss(()), dtype)
-        if dtype.kind != "c" and node.op in BOUNDED:
-            moved = jnp.where(abs(result) < 1 + rounding.moves_when_saturated, jnp.clip(moved, -1, 1), result)
         if rounding.is_exact_on_whole_numbers:
             is_exact = abs(_wide(result)) < 2 / epsilon(dtype)
             is_exact &= result == jnp.floor(result) if node.op == "div" else True

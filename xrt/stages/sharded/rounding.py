@@ -50,6 +50,7 @@ class Rounding:
     is_exact_on_whole_numbers: bool = False
     # A saturated tanh is 1 on every device, and a GELU's gradient magnifies any other value. NumPy's is not.
     moves_when_saturated: bool = False
+    may_saturate_later: bool = False  # A TPU's does so at another argument than the reference's on a CPU.
 
 
 @dataclass(frozen=True)
@@ -139,7 +140,9 @@ def _of_elementwise(node: Node, setting: Setting) -> Rounding:
     if node.op in primitives.APPROXIMATED:
         bias = _TPU_APPROXIMATION if setting.is_tpu and step >= _FLOAT32 else 0
         result = math.sqrt(both + max(bias, min(step, _FLOAT32)) ** 2)
-        return Rounding(result, bias=bias, moves_when_saturated=setting.is_against_numpy)
+        return Rounding(
+            result, bias=bias, moves_when_saturated=setting.is_against_numpy, may_saturate_later=bool(bias)
+        )
     if node.op in primitives.DIVISIONS and setting.is_tpu:
         return Rounding(math.sqrt(both + min(step, _FLOAT32) ** 2))
     is_biased = setting.is_against_numpy and any(
