@@ -47,6 +47,7 @@ def test_each_drill_that_costs_a_gang_is_blamed_and_got_over(tmp_path):
 
 
 @pytest.mark.processes
+@pytest.mark.any_jax
 def test_a_wrong_host_fails_the_run_and_is_not_tried_again(tmp_path):
     run = drills(tmp_path, ["corrupt", "diverge"], "pod.hosts=3")
     found = {(at["stage"], at["kind"], at["host"]) for at in run.findings.to_pylist()}
@@ -57,6 +58,7 @@ def test_a_wrong_host_fails_the_run_and_is_not_tried_again(tmp_path):
 
 
 @pytest.mark.processes
+@pytest.mark.any_jax
 def test_acceptance_measures_a_slow_host_again_and_then_names_it(tmp_path):
     aim = "drill.kind=slow", "drill.host=2", "drill.stage=host_device", "drill.delay=0.5"
     stages = {"host_device": FEW | {"direction": "h2d"}}
@@ -77,6 +79,7 @@ def test_acceptance_measures_a_slow_host_again_and_then_names_it(tmp_path):
 
 
 @pytest.mark.processes
+@pytest.mark.any_jax
 def test_the_shipped_acceptance_runs_whole_and_does_not_judge_two_hosts(tmp_path):
     run = xrt.run("accept", [f"out={tmp_path}/first"])
     assert (run.status, set(verdicts(run))) == ("passed", {("too_few_peers", None)})

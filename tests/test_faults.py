@@ -85,6 +85,7 @@ def test_the_coordinator_is_told_from_the_victims_that_died_after_it(tmp_path):
     assert column(run.findings, "message")[1] == "a host was lost 1 time, and retry.lost_hosts is 0"
 
 
+@pytest.mark.any_jax
 def test_a_host_that_sleeps_with_the_gil_is_named(tmp_path):
     body = """
         import ctypes
@@ -96,6 +97,7 @@ def test_a_host_that_sleeps_with_the_gil_is_named(tmp_path):
     assert "its process is idle, and does not answer" in column(run.findings, "message")[0]
 
 
+@pytest.mark.any_jax
 def test_a_host_that_works_with_the_gil_for_longer_than_every_limit_is_left_alone(tmp_path):
     body = """
         def slow_down():
@@ -158,6 +160,7 @@ def test_an_abort_is_reported_with_its_last_words_and_cannot_be_caught_into_a_pa
     assert "Check failed: no such chip" in column(run.findings, "message")[0]
 
 
+@pytest.mark.any_jax
 def test_a_wrong_result_is_kept_though_the_host_dies_before_the_case_ends(tmp_path):
     body = """
         from concurrent.futures import ThreadPoolExecutor
@@ -177,6 +180,7 @@ def test_a_wrong_result_is_kept_though_the_host_dies_before_the_case_ends(tmp_pa
     assert column(run.cases, "status")[:2] == ["passed", "failed"]
 
 
+@pytest.mark.any_jax
 def test_the_holder_of_a_chip_is_named_and_left_running(tmp_path):
     chip = tmp_path / "accel0"
     with (
@@ -195,6 +199,7 @@ def test_the_holder_of_a_chip_is_named_and_left_running(tmp_path):
         gang.confirm_chips_are_free(f"{tmp_path}/accel\\d+", support.PATIENCE)
 
 
+@pytest.mark.any_jax
 def test_a_pipelines_own_error_shows_its_traceback_and_not_ours(tmp_path):
     before = dict(os.environ), signal.getsignal(signal.SIGTERM)
     run = run_with(tmp_path, "{}['missing']", "pod.hosts=1")
@@ -206,6 +211,7 @@ def test_a_pipelines_own_error_shows_its_traceback_and_not_ours(tmp_path):
     assert (dict(os.environ), signal.getsignal(signal.SIGTERM)) == before
 
 
+@pytest.mark.any_jax
 def test_a_ray_that_cannot_start_says_why_and_leaves_no_process(tmp_path, monkeypatch):
     monkeypatch.setenv("RAY_TMPDIR", str(tmp_path / ("too-long-for-a-socket" * 5)))
     before = set(support.family(os.getpid()))
@@ -215,6 +221,7 @@ def test_a_ray_that_cannot_start_says_why_and_leaves_no_process(tmp_path, monkey
     assert support.still_running(set(support.family(os.getpid())) - before) == []
 
 
+@pytest.mark.any_jax
 def test_a_job_server_that_ray_gave_up_on_is_ended_too(monkeypatch):
     monkeypatch.setattr(ray_constants, "RAY_DASHBOARD_STARTUP_TIMEOUT_S", 0)
     before = set(support.family(os.getpid()))

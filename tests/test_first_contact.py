@@ -31,6 +31,7 @@ def test_every_assumption_is_tried_and_the_kill_comes_last(tmp_path):
 @pytest.mark.parametrize(
     "fault", [["drill.kind=corrupt"], ["drill.kind=stall", "drill.times=9", "timeouts.stall=8"]]
 )
+@pytest.mark.any_jax
 def test_an_assumption_that_fails_is_named_and_the_rest_go_on(tmp_path, fault):
     stages = load_config("first_contact").stages
     few = json.dumps({name: stages[name] for name in ("pinned", "traces", "restart")})

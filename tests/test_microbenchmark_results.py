@@ -173,6 +173,7 @@ def test_resuming_from_elsewhere_writes_the_same_files_once(older, tmp_path):
 
 
 @pytest.mark.processes
+@pytest.mark.any_jax
 def test_a_case_that_failed_is_in_no_file(tmp_path):
     (tmp_path / "theirs.yaml").write_text(CURRENT)
     kept = ["stages.device_to_device=null", "stages.gemm_generalized=null", "trace=false"]

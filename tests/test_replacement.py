@@ -19,6 +19,7 @@ from xrt.pod.nodes import live_nodes
 from xrt.pod.reservation import reserve
 from xrt.pod.sim import simulate
 
+pytestmark = pytest.mark.any_jax
 STAGES = "stages={host_device: {size: 4KiB, runs: 2}, collective: {size: 4KiB, runs: 2, repeats: 2}}"
 
 

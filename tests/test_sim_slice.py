@@ -87,6 +87,7 @@ def test_scaling_over_every_kind_of_path_through_ray_job_submit(sim, tmp_path):
     assert "efficiency" in log
 
 
+@pytest.mark.any_jax
 def test_the_manuals_function_is_validated_from_a_jobs_working_directory(sim, tmp_path):
     (tmp_path / "mine.py").write_text(support.documented("functions.md", "python"))
     stages = {"spmd": {"check": ["hosts", "mine:build"]}, "function": {"target": "mine:build", "runs": 2}}
@@ -98,6 +99,7 @@ def test_the_manuals_function_is_validated_from_a_jobs_working_directory(sim, tm
     assert len({(row["stage"], row["client"], row["device"]) for row in own}) == 2 * 2 * run.devices.num_rows
 
 
+@pytest.mark.any_jax
 def test_a_stopped_job_leaves_no_host_and_resumes_as_another(sim, tmp_path):
     environment = {**os.environ, **sim.variables}
     options = "--working-dir", ".", "--submission-id", "stopped", "--no-wait"
