@@ -182,7 +182,7 @@ class _Interpreter:
             if rounding.moves_when_saturated:
                 return [moved]
             moves = abs(results[0]) < 1
-            if rounding.may_saturate_later:  # By twice the argument, any version of it has.
+            if rounding.may_saturate_later:  # We assume that it has saturated at twice the argument.
                 moves |= abs(self.meshes.bind(node.eqn, [operands[0] / 2], params)[0]) < 1
             return [jnp.where(moves, moved, results[0])]
         return [

@@ -50,7 +50,7 @@ class Rounding:
     is_exact_on_whole_numbers: bool = False
     # A saturated tanh is 1 on every device, and a GELU's gradient magnifies any other value. NumPy's is not.
     moves_when_saturated: bool = False
-    may_saturate_later: bool = False  # A TPU's does so at another argument than the reference's on a CPU.
+    may_saturate_later: bool = False  # A TPU's tanh may reach 1 at a larger argument than the CPU's.
 
 
 @dataclass(frozen=True)
