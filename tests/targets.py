@@ -28,6 +28,10 @@ def plain(mesh):
     return xrt.Sharded(centred, (DRAWN,), X, X)
 
 
+def too_large(mesh):
+    return xrt.Sharded(centred, (jax.ShapeDtypeStruct((6 * 2**20, 2**20), np.float32),), X, X)
+
+
 def by_hand(mesh):
     def own(x):
         return jax.lax.psum(x.sum(0), ("x", "y"))

@@ -2,6 +2,7 @@
 
 import json
 import re
+import sys
 
 import numpy as np
 import psutil
@@ -10,15 +11,25 @@ import pyarrow.feather
 import pyarrow.parquet as pq
 import pytest
 import targets
-from support import column, live_gang, on_host
+from support import column, live_gang, on_host, on_hosts
 
 import xrt
+from xrt.orchestrator.plan import resolve_stage
 from xrt.pod.gang import Gang
 from xrt.report.summary import summarize
 from xrt.stages.sharded import supplying
 
 STATIC = "runtime.static_dispatch_backends=device"
 ONCE = {"runs": 1, "warmup": 0}
+READS_FILES = """
+import pathlib, numpy as np, xrt
+from jax.sharding import PartitionSpec as P
+
+def build(mesh):
+    here = pathlib.Path(__file__).parent
+    scale = np.load(here / "scale.npy")
+    return xrt.Sharded(lambda x: x * scale, (here / "parts",), P("x"), P("x"))
+"""
 
 
 @pytest.fixture(scope="module")
@@ -226,3 +237,63 @@ def test_a_target_that_raises_on_one_host_names_it_and_spares_the_gang(flow, tmp
     assert (found["kind"], found["host"]) == ("diverged", 1)
     assert "FileNotFoundError: no vocabulary" in found["message"]
     assert flow.run("spmd", check="psum").passed
+
+
+def test_a_file_that_changes_during_the_run_is_named_and_no_host_is(pod, tmp_path, monkeypatch):
+    (tmp_path / "parts").mkdir()
+    np.save(part := tmp_path / "parts" / "0.npy", targets.ROWS)
+    np.save(scale := tmp_path / "scale.npy", np.float32(2))
+    (code := tmp_path / "reads_files.py").write_text(READS_FILES)
+    on_hosts(pod[0], lambda folder=str(tmp_path): sys.path.append(folder))
+    monkeypatch.chdir(tmp_path)
+
+    def run_into(out):
+        return pod[1](tmp_path / out).run("function", target="reads_files:build", **ONCE)
+
+    def assert_refused(name):
+        with pytest.raises(xrt.InputError, match=f"^stages.function: {name} has changed since the run began"):
+            run_into(out := f"after {name}".replace("/", " "))
+        stored = xrt.load_run(tmp_path / out)
+        assert (column(stored.cases, "status"), stored.findings.num_rows) == (["pending"], 0)
+
+    assert run_into("first").passed
+    np.save(part, -targets.ROWS)
+    assert_refused("parts/0.npy")
+    np.save(part, targets.ROWS)
+    np.save(added := tmp_path / "parts" / "1.npy", targets.ROWS)
+    assert_refused("parts")
+    added.unlink()
+    code.write_text(f"{READS_FILES}\n")
+    assert_refused("reads_files.py")
+    code.write_text(READS_FILES)
+    assert run_into("put back").passed
+
+    run_case = Gang.run_case
+    monkeypatch.setattr(Gang, "run_case", lambda *given: np.save(scale, np.float32(3)) or run_case(*given))
+    assert_refused("scale.npy")
+
+
+def test_a_function_with_no_work_has_no_rate_and_its_speed_up_follows_its_inputs(flow, tmp_path):
+    for hosts in (3, 1):
+        timings = run(flow, "plain", hosts=hosts, scaling="weak").timings
+        assert set(column(timings, "work")) == {None}
+    one, three = summarize(xrt.load_run(tmp_path))["scaling"]
+    assert three["timing"]["work_per_second"] is None
+    assert three["speed_up"] == one["timing"]["median_seconds"] / three["timing"]["median_seconds"]
+
+
+@pytest.mark.parametrize(("stage", "key"), [("function", "target"), ("spmd", "check")])
+def test_the_users_code_that_does_not_fit_fails_the_run(flow, tmp_path, stage, key):
+    assert flow.run("spmd", check="psum").passed
+    assert not flow.run(stage, **{key: "targets:too_large"}).passed
+    assert re.match(r"targets:too_large was not run: it needs .* TiB", messages(tmp_path)[0])
+    assert flow._verdict() == "failed"
+
+
+def test_the_users_code_that_the_pipeline_never_runs_fails_the_run(flow, tmp_path):
+    for target in ("plain", "nan_in_both"):
+        stage = resolve_stage(flow.config, "function", {"target": f"targets:{target}"})
+        flow._store.plan(case.row() for case in stage.cases(flow.hosts))
+    assert run(flow, "plain", hosts=1).passed
+    assert flow._verdict() == "failed"
+    assert messages(tmp_path) == ["the pipeline never ran targets:nan_in_both, which the config names"]

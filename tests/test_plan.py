@@ -5,7 +5,10 @@ from support import SMOKE_CASES
 from typer.testing import CliRunner
 
 from xrt.cli.main import app
+from xrt.config.load import load_config
 from xrt.config.shipped import named_configs
+from xrt.errors import InputError
+from xrt.orchestrator.plan import resolve_stage
 from xrt.stages.case import KINDS, Case
 from xrt.stages.checks import CHECKS
 
@@ -95,7 +98,34 @@ def test_every_shipped_config_plans(name):
 def test_a_parameter_that_does_not_apply_makes_no_second_case():
     assert len(ids("stages={host_device: {strategy: [simple, chunked], threads: [2, 8]}}")) == 3
     assert len(ids("stages={collective: {op: [all_reduce, broadcast], reduce: [sum, max]}}")) == 3
-    assert ids("stages={host_device: {}}") == ids("stages={host_device: {size: 16MiB, chunk_size: 1MiB}}")
+    assert ids("stages={host_device: {}}") == ids("stages={host_device: {size: 16MiB, threads: null}}")
+
+
+@pytest.mark.parametrize(
+    ("stage", "key"),
+    [
+        ("host_device: {chunk_size: 1MiB, strategy: [simple, pinned]}", "host_device.chunk_size"),
+        ("host_device: {threads: 4, strategy: pipelined}", "host_device.threads"),
+        ("host_device: {mode: all, total_size: 1MiB}", "host_device.mode"),
+        ("host_device: {cases: [{strategy: chunked}, {threads: 2}]}", "host_device.cases.1.threads"),
+        ("collective: {op: broadcast, reduce: max}", "collective.reduce"),
+        ("collective: {scope: pod, mesh: 2x2, axes: x}", "collective.scope"),
+        ("runtime: {op: execute, kernel: host}", "runtime.kernel"),
+        ("runtime: {op: static, arrays: 300}", "runtime.arrays"),
+        ("spmd: {mesh: 2x2}", "spmd.mesh"),
+        ("llama_decode: {prompt: Hello, prompt_tokens: 8}", "llama_decode.prompt_tokens"),
+    ],
+)
+def test_a_parameter_that_no_case_would_use_is_refused(stage, key):
+    result = CliRunner().invoke(app, ["plan", "smoke", f"stages={{{stage}}}"])
+    assert (result.exit_code, result.stderr.startswith(f"xrt: stages.{key} applies only")) == (2, True)
+
+
+def test_a_pipeline_may_leave_a_configured_parameter_unused_but_not_its_own():
+    config = load_config("smoke", ["stages={host_device: {strategy: chunked, threads: 2}}"])
+    assert len(resolve_stage(config, "host_device", {"strategy": "simple"}).settings) == 1
+    with pytest.raises(InputError, match="threads applies only"):
+        resolve_stage(config, "host_device", {"strategy": "simple", "threads": 8})
 
 
 @pytest.mark.parametrize(

@@ -1,15 +1,19 @@
 """What the driver makes of the user's code, before any host is reserved."""
 
 import re
+import sys
 
 import in_process
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from support import ROOT
 
 import xrt
 from xrt.config.load import load_config
 from xrt.orchestrator.preview import describe_plan
+from xrt.stages.sharded.rehearser import Rehearser
 from xrt.stages.sharded.target import TargetError
 
 MINE = """
@@ -18,6 +22,29 @@ from jax.sharding import PartitionSpec as P
 
 def build(mesh):
     return xrt.Sharded(helper.fn, ("rows.npy",), P("x"), P("x"))
+"""
+# pyarrow opens a file where Python cannot see it.
+LOADS = """
+import functools, json, pathlib, jax, pyarrow.parquet as pq, xrt
+from jax.sharding import PartitionSpec as P
+
+def loaded(name):
+    return pq.read_table(name)["a"].to_numpy()
+
+BIAS, SETTINGS = loaded("global"), json.loads(pathlib.Path("settings").read_text())
+
+class Layer:
+    def __init__(self):
+        self.weights = {"w": loaded("field")}
+
+    def apply(self, x, shift):
+        return x * self.weights["w"] + BIAS + shift
+
+def build(mesh):
+    layer, mask, gain = Layer(), loaded("closure"), float(pathlib.Path("gain").read_text())
+    pathlib.Path(".cache").read_text()
+    apply = functools.partial(layer.apply, shift=SETTINGS)
+    return xrt.Sharded(jax.jit(lambda x: apply(x) * mask * gain), (loaded("input"),), P(), P())
 """
 
 
@@ -104,3 +131,25 @@ def test_a_cases_id_follows_the_users_code_and_files_but_not_their_folder(tmp_pa
 
     ids = [case_id("a", "+", 0), case_id("b", "+", 0), case_id("c", "-", 0), case_id("d", "+", 1)]
     assert (ids[0] == ids[1], len(set(ids))) == (True, 3)
+
+
+def test_a_cases_id_follows_what_the_target_loads_itself(tmp_path, monkeypatch):
+    names = ["input", "closure", "global", "field", "settings", "gain", ".cache"]
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    (tmp_path / "loads.py").write_text(LOADS)
+
+    def digest(changed):
+        for at, name in enumerate(names):
+            value = at + 100.0 * (name == changed)
+            if at < 4:
+                pq.write_table(pa.table({"a": np.float32([value])}), name)
+            else:
+                (tmp_path / name).write_text(str(value))
+        try:
+            return Rehearser().describe("loads:build", (1,), None, None).provenance.digest
+        finally:
+            del sys.modules["loads"]
+
+    first = digest(None)
+    assert [name for name in names if digest(name) == first] == [".cache"]

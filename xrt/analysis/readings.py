@@ -81,5 +81,5 @@ def read_off(cases: pa.Table, timings: pa.Table) -> Readings:
 def _amount(size: int | None, work: float | None, work_unit: str | None) -> tuple[float, str]:
     """In the units of the summary."""
     if work is None:
-        return (size or 0) / 1e9, "GB/s"
+        return (1, "calls/s") if size is None else (size / 1e9, "GB/s")
     return (work / 1e12, "TFLOP/s") if work_unit == "FLOP" else (work, f"{work_unit}/s")

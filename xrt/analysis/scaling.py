@@ -43,9 +43,9 @@ def scaling_points(cases: Sequence[Row]) -> list[dict[str, Any]]:
     points = []
     for members in series.values():
         members.sort(key=lambda member: member[0]["hosts"])
-        fewest, base = members[0][0]["hosts"], _throughput(*members[0])
+        first = members[0]
         for case, timing in members:
-            speed_up = _throughput(case, timing) / base
+            speed_up = _speed_up((case, timing), first)
             grows = case["params"].get("pairs") in (None, "auto", "all")  # Listed pairs stay as they are.
             points.append(
                 {
@@ -53,7 +53,7 @@ def scaling_points(cases: Sequence[Row]) -> list[dict[str, Any]]:
                     "case_id": case["case_id"],
                     "timing": timing,
                     "speed_up": speed_up if grows else None,
-                    "efficiency": speed_up * fewest / case["hosts"],
+                    "efficiency": speed_up and speed_up * first[0]["hosts"] / case["hosts"],
                 }
             )
     return points
@@ -99,11 +99,34 @@ def _setting(case: Row, timing: Row, without: Sequence[str] = ()) -> str:
     return json.dumps(_naming(case, timing, without) | {"hosts": None})
 
 
+def _speed_up(point: tuple[Row, Row], base: tuple[Row, Row]) -> float | None:
+    if (rate := _throughput(*point)) and (base_rate := _throughput(*base)):
+        return rate / base_rate
+    growth = _growth(point[0], base[0])
+    return growth and float(growth * base[1]["median_seconds"] / point[1]["median_seconds"])
+
+
+def _growth(case: Row, base: Row) -> float | None:
+    """Of a load that has no `work`. Its inputs tell if they stay, or if their rows grow as the hosts do."""
+    shapes, base_shapes = case["input_shapes"], base["input_shapes"]
+    if shapes == base_shapes:
+        return 1 if shapes else None
+    if not shapes or len(shapes) != len(base_shapes or ()):
+        return None
+    factor: float = case["hosts"] / base["hosts"]
+    grew = [(now, then) for now, then in zip(shapes, base_shapes, strict=True) if now != then]
+    are_rows = all(
+        now and then and now[0] * base["hosts"] == then[0] * case["hosts"] and now[1:] == then[1:]
+        for now, then in grew
+    )
+    return factor if are_rows else None
+
+
 def _throughput(case: Row, timing: Row) -> float:
-    """In proportion to what all hosts get through in a second, from the amounts that really ran."""
+    """In proportion to what all hosts get through in a second, from the amounts that really ran, or 0."""
     # Bus bandwidth, since on a perfect fabric it is the one that stays level as a collective grows.
     moved = timing["bus_gb_per_second"] or timing["gb_per_second"]
     # Devices share out a model's work, but each of them takes part in every call to the runtime.
     sharers = 1 if case["kind"] == "runtime" else timing["group_size"]
-    for_one_device = moved or timing["work_per_second"] / sharers
+    for_one_device = moved or (timing["work_per_second"] or 0) / sharers
     return float(for_one_device * case["hosts"])

@@ -1,8 +1,10 @@
 """Runs one case, on as many gangs as it takes, rates it, and commits it."""
 
+import contextlib
 import functools
+import json
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
 
@@ -10,10 +12,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from xrt.config.schema import DrillConfig
+from xrt.errors import InputError
 from xrt.orchestrator import drilling
 from xrt.orchestrator.fit import roomiest, why_too_large
 from xrt.orchestrator.inputs import shard_inputs
-from xrt.orchestrator.plan import supply_for, why_idle
+from xrt.orchestrator.plan import refuse_changed_files, supply_for, why_idle
 from xrt.orchestrator.progress import Progress
 from xrt.orchestrator.rating import Rater
 from xrt.orchestrator.recovery import Recovery
@@ -21,8 +24,9 @@ from xrt.orchestrator.verdicts import failed_checks, why_stopped
 from xrt.pod.gang import Gang, Gathered
 from xrt.results.store import RunStore
 from xrt.results.tables import Finding, make_table
-from xrt.stages.arrays import HostHelp
-from xrt.stages.case import KINDS, Case
+from xrt.stages.arrays import HostHelp, Supply
+from xrt.stages.case import KINDS, Case, target_of
+from xrt.stages.sharded.target import TargetError
 
 
 class _Record:
@@ -30,7 +34,7 @@ class _Record:
 
     def __init__(self, case: Case, store: RunStore) -> None:
         self.case, self._store = case, store
-        self.row: dict[str, Any] = {}
+        self.row: dict[str, Any] = case.row()
         self._wrong_so_far = 0
         self.start_clock()
 
@@ -42,17 +46,25 @@ class _Record:
     ) -> None:
         case, store, got = self.case, self._store, got or Gathered({})
         seconds = time.perf_counter() - self._began
-        self.row = {**case.row(), "status": status, "reason": reason, "ran": got.ran, "wall_seconds": seconds}
+        self.row |= {"status": status, "reason": reason, "ran": got.ran, "wall_seconds": seconds}
         shared = {"case_id": case.id, "stage": case.stage, "attempt": store.attempt}
         span = {"time": self._started, "name": "case", "seconds": seconds}
         own = {"findings": list(map(asdict, findings)), "events": [span]}
         store.commit(self.row, got.tables | {name: make_table(name, own[name], **shared) for name in own})
         store.save_traces(case.key, got.traces)
 
-    def while_running(self, wrong: Sequence[Mapping[str, Any]]) -> None:
+    def skip(self, why: str) -> None:
+        if target := target_of(self.case.kind, self.case.params):
+            finding = Finding("not_compared", f"{target} was not run: it {why}; check a smaller size")
+            self.commit("failed", finding.headline, [finding])
+        else:
+            self.commit("skipped", why)
+
+    def while_running(self, refuse_changes: Callable[[], None], wrong: Sequence[Mapping[str, Any]]) -> None:
         """A wrong result is committed on sight, so that no later crash can have it retried into a pass."""
         self._store.check_claim()
         if len(wrong) > self._wrong_so_far:
+            refuse_changes()
             self._wrong_so_far, checks = len(wrong), make_table("checks", wrong)
             findings = failed_checks(checks)
             self.commit("failed", findings[0].headline, findings, Gathered({"checks": checks}))
@@ -78,18 +90,27 @@ class Executor:
         hosts, size = gang.shape.choose(case.hosts), gang.shape.size(case.hosts)
         need, rooms = KINDS[case.kind].footprint(case.typed_params(), size), [gang.rooms[at] for at in hosts]
         if why := why_idle(case, size) or why_too_large(need, size, rooms, hosts):
-            record.commit("skipped", why)
+            record.skip(why)
             return
-        helper, free, together = roomiest(need, rooms, hosts)
-        supply = supply_for(
-            case, size, HostHelp(helper, free, together, functools.partial(gang.rehearse, helper))
-        )
-        shard_inputs(gang, supply.arrays, hosts)
-        drill = drilling.arm(self._drill, self._store, case, hosts)
-        got = gang.run_case(case, hosts, supply.brief, drill, record.while_running)
+        # A changed file looks like a wrong result on every host. So it is ruled out before any is blamed.
+        refuse_changes = functools.partial(refuse_changed_files, case, size)
+        refuse_changes()
+        with _suspecting_first(refuse_changes):
+            helper, free, together = roomiest(need, rooms, hosts)
+            host_help = HostHelp(helper, free, together, functools.partial(gang.rehearse, helper))
+            supply = supply_for(case, size, host_help)
+            _deliver(gang, case, supply, hosts)
+            refuse_changes()
+            if supply.input_shapes is not None:
+                record.row["input_shapes"] = json.dumps(supply.input_shapes)
+            drill = drilling.arm(self._drill, self._store, case, hosts)
+            watch = functools.partial(record.while_running, refuse_changes)
+            got = gang.run_case(case, hosts, supply.brief, drill, watch)
+            findings = why_stopped(case.stage, got.stops, supply.fingerprint)
         checks = got.tables["checks"]
-        findings = why_stopped(case.stage, got.stops, supply.fingerprint)
         findings += failed_checks(checks, got.tables["outputs"].to_pylist())
+        if findings:
+            refuse_changes()
         if [finding.kind for finding in findings] == ["out_of_memory"]:
             self._recovery.record(findings, case.key)
             record.commit("error", findings[0].headline)
@@ -100,6 +121,22 @@ class Executor:
         findings += too_fast
         reason = findings[0].headline if findings else _skipped_check(checks)
         record.commit("failed" if findings else "passed", reason, findings, got)
+
+
+def _deliver(gang: Gang, case: Case, supply: Supply, hosts: Sequence[int]) -> None:
+    try:
+        shard_inputs(gang, supply.arrays, hosts)
+    except TargetError as error:
+        raise InputError(f"stages.{case.stage}: {error}") from None
+
+
+@contextlib.contextmanager
+def _suspecting_first(refuse_changes: Callable[[], None]) -> Iterator[None]:
+    try:
+        yield
+    except Exception:
+        refuse_changes()
+        raise
 
 
 def _skipped_check(checks: pa.Table) -> str | None:

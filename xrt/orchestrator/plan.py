@@ -58,6 +58,7 @@ class _Sweep:
 
     key: str
     axes: dict[str, list[Any]]
+    set_at: dict[str, str]  # The key of each parameter that the user gave.
 
 
 def resolve_stage(config: Config, name: str, overrides: Mapping[str, Any] | None = None) -> Stage:
@@ -81,6 +82,7 @@ def _resolve(config: Config, names: Sequence[str], overrides: Mapping[str, Any])
             check_case_count(sweep.key, count := math.prod(map(len, sweep.axes.values())))
             check_case_count("stages", total := total + count)
             own.append(sweep)
+        _refuse_unused(kind, own, overrides)
         swept.append((name, kind, own))
     return [Stage(name, kind.name, _settings(config, kind, own), config.seed) for name, kind, own in swept]
 
@@ -107,6 +109,11 @@ def _sweeps(config: Config, key: str, kind: StageKind[Any], given: dict[str, Any
     declared = {name: (item.parser, item.default) for name, item in kind.parameters.items()}
     declared["client"] = (client_name, config.runtime.client)
 
+    def without_nulls(parameters: Mapping[str, Any]) -> dict[str, Any]:
+        """So that an override can take back a parameter that no longer applies."""
+        conditional = [name for name, item in kind.parameters.items() if item.when]
+        return {name: at for name, at in parameters.items() if at is not None or name not in conditional}
+
     def axes(key: str, parameters: Mapping[str, Any]) -> dict[str, list[Any]]:
         for name in parameters:
             if name not in declared:
@@ -116,7 +123,7 @@ def _sweeps(config: Config, key: str, kind: StageKind[Any], given: dict[str, Any
         }
 
     listed = given.pop("cases", None)
-    shared = axes(key, given)
+    shared = axes(key, without_nulls(given))
     defaults = axes(key, {name: default for name, (_, default) in declared.items() if name not in shared})
     if listed is not None and not (
         listed and isinstance(listed, list) and all(isinstance(item, Mapping) for item in listed)
@@ -125,15 +132,38 @@ def _sweeps(config: Config, key: str, kind: StageKind[Any], given: dict[str, Any
     items: list[Mapping[str, Any]] = listed or [{}]
     for number, item in enumerate(items):
         own = f"{key}.cases.{number}" if listed else key
-        merged = defaults | axes(own, item) | shared
-        yield _Sweep(own, {name: merged[name] for name in declared})
+        its_own = axes(
+            own, without_nulls({name: at for name, at in item.items() if name in shared or name not in given})
+        )
+        merged = defaults | its_own | shared
+        set_at = {name: f"{own}.{name}" for name in its_own} | {name: f"{key}.{name}" for name in shared}
+        yield _Sweep(own, {name: merged[name] for name in declared}, set_at)
+
+
+def _refuse_unused(kind: StageKind[Any], swept: Sequence[_Sweep], overrides: Mapping[str, Any]) -> None:
+    """A pipeline that replaces some parameters answers for those alone."""
+    for name, parameter in kind.parameters.items():
+        if (when := parameter.when) and (name in overrides or not overrides):
+            for key in dict.fromkeys(sweep.set_at[name] for sweep in swept if name in sweep.set_at):
+                own = (sweep for sweep in swept if sweep.set_at.get(name) == key)
+                if not any(when.holds(params) for sweep in own for params, _ in _combinations(kind, sweep)):
+                    raise InputError(
+                        f"{key} applies only {when.words}, so no case would use it. "
+                        "Remove it, or set it to null"
+                    )
+
+
+def _combinations(kind: StageKind[Any], sweep: _Sweep) -> Iterator[tuple[Any, str]]:
+    """The parameters of each case, with its client."""
+    names = list(kind.parameters)
+    for *chosen, client in itertools.product(*sweep.axes.values()):
+        yield kind.params(**dict(zip(names, chosen, strict=True))), client
 
 
 def _settings(config: Config, kind: StageKind[Any], swept: Sequence[_Sweep]) -> list[dict[str, Any]]:
     settings, own = {}, list(kind.parameters)
     for sweep in swept:
-        for *chosen, client in itertools.product(*sweep.axes.values()):
-            params = kind.params(**dict(zip(own, chosen, strict=True)))
+        for params, client in _combinations(kind, sweep):
             settled = values.parse(sweep.key, kind.settle, params) if kind.settle else params
             if (budget := getattr(settled, "budget", None)) and budget >= config.timeouts.case:
                 raise InputError(
@@ -203,6 +233,10 @@ def why_idle(case: Case, size: GroupSize) -> str | None:
 
 def supply_for(case: Case, size: GroupSize, host: HostHelp) -> Supply:
     return _ask(KINDS[case.kind].supply, case, size, case.seed, host) or Supply()
+
+
+def refuse_changed_files(case: Case, size: GroupSize) -> None:
+    _ask(KINDS[case.kind].refuse_changes, case, size)
 
 
 def _ask(hook: Callable[..., T] | None, case: Case, *arguments: object) -> T | None:

@@ -1,5 +1,6 @@
 """The API that pipelines drive."""
 
+import json
 from collections.abc import Sequence
 from dataclasses import fields, replace
 from functools import cached_property
@@ -21,6 +22,7 @@ from xrt.orchestrator.recovery import Recovery
 from xrt.results.layout import CaseKey
 from xrt.results.store import RunStore
 from xrt.results.tables import Finding
+from xrt.stages.case import target_of
 
 _NOT_FAILED = ("passed", "skipped")
 
@@ -159,12 +161,21 @@ class Workflow:
         if self._failure is not None:
             raise self._failure
 
+    def _targets_never_run(self) -> list[str]:
+        planned = self._store.planned
+        targets = {key: target_of(row["kind"], json.loads(row["params"])) for key, row in planned.items()}
+        ran = {targets.get(key) for key in self._store.cases}
+        return [target for target in dict.fromkeys(targets.values()) if target and target not in ran]
+
     def _verdict(self) -> str:
         self._raise_failure()
         statuses = {case.status for case in self._store.cases.values()}
         if statuses <= {"skipped"} and not self._has_findings:
             why = "every case was skipped" if statuses else "the pipeline ran no case"
             self.finding("nothing_ran", f"{why}, so nothing has been shown to work")
+        if not self._has_findings:  # Otherwise the pipeline may have stopped for that reason.
+            for target in self._targets_never_run():
+                self.finding("nothing_ran", f"the pipeline never ran {target}, which the config names")
         if drilling.has_missed(self.config.drill, self._store):
             self.note("drill_missed", "no case that ran was one that the drill could strike")
         if self._has_findings or "failed" in statuses:

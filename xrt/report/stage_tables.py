@@ -12,6 +12,9 @@ from xrt.wording import plural
 Row = dict[str, Any]
 _TERA = 1e12
 _MOST_PLAIN_ROWS = 12
+_NO_WORK = (
+    "The inputs do not show how the load grows with the hosts. For a speed-up, give Sharded its `work`."
+)
 
 
 class Grid(NamedTuple):
@@ -46,7 +49,8 @@ def stage_views(summary: Row) -> Iterator[StageView]:
         tables = _scaling_rows(points), _case_rows(rest), _fit_rows(fits)
         lead = _passes_line(passes) if passes else None
         grids = [grid(rows) for rows in tables if rows]
-        yield StageView(heading, lead, grids, list(_notes(cases)), list(_output_views(stage, cases)))
+        notes = [*_notes(cases), *([_NO_WORK] if any(not point["efficiency"] for point in points) else [])]
+        yield StageView(heading, lead, grids, notes, list(_output_views(stage, cases)))
 
 
 def _output_views(stage: str, cases: Sequence[Row]) -> Iterator[StageView]:
@@ -141,7 +145,7 @@ def _scaling_rows(points: Sequence[Row]) -> list[Row]:
             "hosts": str(point["hosts"]),
             **_rates(point["timing"]),
             "speed-up": text.format_number(point["speed_up"]) if point["speed_up"] else "-",
-            "efficiency": text.format_percent(point["efficiency"]),
+            "efficiency": text.format_percent(point["efficiency"]) if point["efficiency"] else "-",
             "slowest": _slowest(point["timing"])["host/dev"],
         }
         for name, point in series_names(points)

@@ -35,7 +35,8 @@ def outcome(run: Run) -> dict[str, Any]:
 def described_cases(run: Run) -> list[Row]:
     """With their parameters as mappings."""
     return [
-        case | {name: case[name] and json.loads(case[name]) for name in ("params", "base_params")}
+        case
+        | {name: case[name] and json.loads(case[name]) for name in ("params", "base_params", "input_shapes")}
         for case in run.cases.to_pylist()
     ]
 

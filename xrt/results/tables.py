@@ -42,6 +42,7 @@ SCHEMAS = {
         params=_TEXT,
         scaling=_TEXT,
         base_params=_TEXT,
+        input_shapes=_TEXT,
         status=_TEXT,
         reason=_TEXT,
         ran=_TEXT,
@@ -104,7 +105,7 @@ SCHEMAS = {
     "events": _schema(time=_REAL, host=_INT, name=_TEXT, seconds=_REAL, case_id=_TEXT, stage=_TEXT),
 }
 # A part may lack these, since runs of this format version were stored before them.
-ADDED_LATER = frozenset({"digest", "clock_offset_seconds", "clock_error_seconds"})
+ADDED_LATER = frozenset({"digest", "clock_offset_seconds", "clock_error_seconds", "input_shapes"})
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """Global arrays that the driver reads in blocks, and the hosts receive in parts."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -85,6 +85,7 @@ class Supply:
     brief: Any = None  # Every host gets it whole.
     # The driver's own view of what hosts compare. It settles a tie between them.
     fingerprint: Mapping[str, str] = field(default_factory=dict)
+    input_shapes: Sequence[Shape] | None = None  # Where the user's code chooses them.
 
 
 def all_of(shape: Shape) -> Index:

@@ -13,7 +13,7 @@ from xrt.runtime.unstable import Device
 from xrt.stages import dispatch_overhead
 from xrt.stages.compare import Expected
 from xrt.stages.group import AXIS, Group, GroupSize
-from xrt.stages.kind import Footprint, Planned, Sampling, StageKind, param
+from xrt.stages.kind import Footprint, Planned, Sampling, StageKind, When, param
 from xrt.stages.loop import Bench, Operation
 
 _OPS = ["execute", "replicated", *dispatch_overhead.OPS]
@@ -26,9 +26,17 @@ class CallOverhead(Sampling):
         _OPS, values.choice("op", _OPS), "execute: on one device; replicated: on all; or a dispatch"
     )
     kernel: str | None = param(
-        dispatch_overhead.KERNELS, values.choice("kernel", dispatch_overhead.KERNELS), "of a dispatched op"
+        dispatch_overhead.KERNELS,
+        values.choice("kernel", dispatch_overhead.KERNELS),
+        "of a dispatched op",
+        When("to the ops dynamic and static", lambda params: params.op in dispatch_overhead.OPS),
     )
-    arrays: int = param(1, values.integer(1), "arguments, and as many results")
+    arrays: int = param(
+        1,
+        values.integer(1),
+        "arguments, and as many results",
+        When("to the ops execute and replicated", lambda params: params.op not in dispatch_overhead.OPS),
+    )
     calls: int = param(100, values.integer(1), "in each sample")
 
 

@@ -30,6 +30,16 @@ KINDS: dict[str, StageKind[Any]] = {
 }
 
 
+def _typed(kind: str, params: dict[str, Any]) -> Any:
+    return KINDS[kind].params(**{name: params[name] for name in params if name != "client"})
+
+
+def target_of(kind: str, params: dict[str, Any]) -> str | None:
+    """The user's own function or check, if such a case runs one."""
+    hook = KINDS[kind].target
+    return hook(_typed(kind, params)) if hook else None
+
+
 @dataclass(frozen=True)
 class Case:
     stage: str
@@ -65,9 +75,7 @@ class Case:
         return str(self.params["client"])
 
     def typed_params(self) -> Any:
-        return KINDS[self.kind].params(
-            **{name: self.params[name] for name in self.params if name != "client"}
-        )
+        return _typed(self.kind, self.params)
 
     def row(self) -> dict[str, Any]:
         """The columns of `cases` that are known before it runs."""

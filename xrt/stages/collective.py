@@ -11,7 +11,7 @@ from xrt.stages import meshes
 from xrt.stages.audit import Intent
 from xrt.stages.collective_ops import OPS, REDUCERS, Setting
 from xrt.stages.group import Group, GroupSize
-from xrt.stages.kind import Footprint, Load, Planned, Sampling, StageKind, param
+from xrt.stages.kind import Footprint, Load, Planned, Sampling, StageKind, When, param
 from xrt.stages.loop import Bench, Operation
 from xrt.stages.patterns import EXACT_UP_TO, LANES, Role, Verifier, staging, widening
 from xrt.stages.repeating import auto_repeats, parse_repeats, repeated
@@ -32,13 +32,23 @@ _ONE_OF = {
 @dataclass(frozen=True)
 class Collective(Sampling):
     op: str = param("all_reduce", values.choice("op", OPS, _OTHER_NAMES), ", ".join(OPS))
-    reduce: str | None = param("sum", values.choice("reduction", REDUCERS), "of all_reduce: sum, max, min")
+    reduce: str | None = param(
+        "sum",
+        values.choice("reduction", REDUCERS),
+        "of all_reduce: sum, max, min",
+        When("to the op all_reduce", lambda params: params.op == "all_reduce"),
+    )
     size: int | None = param(
         None, _optional_size, "bytes in the larger of a device's input and output; 16MiB if neither is given"
     )
     part_size: int | None = param(None, _optional_size, "instead: bytes for each rank, where it has parts")
     dtype: str = param("float32", values.dtype(EXACT_UP_TO), ", ".join(EXACT_UP_TO))
-    scope: str | None = param("pod", values.choice("scope", meshes.SCOPES), ", ".join(meshes.SCOPES))
+    scope: str | None = param(
+        "pod",
+        values.choice("scope", meshes.SCOPES),
+        ", ".join(meshes.SCOPES),
+        When("where there is no mesh", lambda params: params.mesh is None or params.scope != "pod"),
+    )
     mesh: str | None = param(
         None, values.optional(meshes.mesh_text), "instead of a scope: such as 2x4 or 2x-1"
     )

@@ -60,7 +60,11 @@ def _described(params: Function, size: GroupSize) -> rehearsal.Description:
 
 
 def sources(params: Function, size: GroupSize) -> str:
-    return _described(params, size).sources
+    return _described(params, size).provenance.digest
+
+
+def refuse_changes(params: Function, size: GroupSize) -> None:
+    _described(params, size).provenance.refuse_changes()
 
 
 def footprint(params: Function, size: GroupSize) -> Footprint:
@@ -76,7 +80,8 @@ def footprint(params: Function, size: GroupSize) -> Footprint:
 def supply(params: Function, size: GroupSize, seed: int, host: HostHelp) -> Supply:
     described, sides = _described(params, size), _mesh_shape(params, size)
     supplier = Supplier(params.target, params.mesh, sides, described, size.is_tpu, bool(params.runs), seed)
-    return supplier.supply(host, params.reference_limit)
+    shapes = [array.shape for array in described.inputs]
+    return replace(supplier.supply(host, params.reference_limit), input_shapes=shapes)
 
 
 def programs(params: Function, group: Group, seed: int) -> list[Planned]:
@@ -106,4 +111,6 @@ KIND = StageKind(
     supply,
     settle,
     sources=sources,
+    refuse_changes=refuse_changes,
+    target=lambda params: params.target,
 )

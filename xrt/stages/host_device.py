@@ -13,7 +13,7 @@ from xrt.config import values
 from xrt.runtime import shardings
 from xrt.runtime.unstable import Device
 from xrt.stages.group import AXIS, GroupSize
-from xrt.stages.kind import Footprint, Load, Sampling, StageKind, param
+from xrt.stages.kind import Footprint, Load, Sampling, StageKind, When, param
 from xrt.stages.lanes import WORD, Lane, Lanes
 from xrt.stages.loop import Bench
 from xrt.stages.strategies import STRATEGIES
@@ -36,16 +36,33 @@ class HostDevice(Sampling):
         "all", values.optional(values.integer(1), "all"), "the first ones of each host"
     )
     mode: str = param(
-        "all", values.choice("mode", _MODES), "all: at once; alone: in turn; sharded: one array"
+        "all",
+        values.choice("mode", _MODES),
+        "all: at once; alone: in turn; sharded: one array",
+        When(
+            "where there is no total_size, which implies sharded",
+            lambda params: params.total_size is None or params.mode != "all",
+        ),
     )
     direction: str = param(
         "each", values.choice("direction", _DIRECTIONS), "each: in turn; h2d; d2h; both: at once"
     )
     strategy: str = param("simple", values.choice("strategy", STRATEGIES), ", ".join(STRATEGIES))
     chunk_size: int | None = param(
-        "auto", values.optional(values.size, "auto"), "auto: 16MiB if pipelined, searched for if chunked"
+        "auto",
+        values.optional(values.size, "auto"),
+        "auto: 16MiB if pipelined, searched for if chunked",
+        When(
+            "with the strategy pipelined or chunked",
+            lambda params: params.strategy in ("pipelined", "chunked"),
+        ),
     )
-    threads: int | None = param(4, values.integer(1), "for each array, if chunked")
+    threads: int | None = param(
+        4,
+        values.integer(1),
+        "for each array, if chunked",
+        When("with the strategy chunked", lambda params: params.strategy == "chunked"),
+    )
 
 
 def settle(params: HostDevice) -> HostDevice:

@@ -15,9 +15,17 @@ from xrt.stages.loop import Bench
 P = TypeVar("P")
 
 
-def param(default: object, parser: Callable[[object], Any], about: str) -> Any:
+@dataclass(frozen=True)
+class When:
+    """The cases that a parameter applies to."""
+
+    words: str  # They follow "applies only".
+    holds: Callable[[Any], object]  # Of the parameters, before they are settled.
+
+
+def param(default: object, parser: Callable[[object], Any], about: str, when: When | None = None) -> Any:
     """Declares a field of a parameter dataclass. `default` is written as in a config, and may be a sweep."""
-    return field(metadata={"parameter": Parameter(default, parser, about)})
+    return field(metadata={"parameter": Parameter(default, parser, about, when)})
 
 
 @dataclass(frozen=True)
@@ -25,6 +33,7 @@ class Parameter:
     default: object
     parser: Callable[[object], Any]
     about: str
+    when: When | None
 
 
 @dataclass(frozen=True)
@@ -81,6 +90,10 @@ class StageKind(Generic[P]):
     load: Load = Load()
     # A digest of the user's code and files, for the case's id. Raises ValueError like `why_skip`.
     sources: Callable[[P, GroupSize], str | None] | None = None
+    # Raises ValueError, which names the file, if one of those is no longer what it was.
+    refuse_changes: Callable[[P, GroupSize], None] | None = None
+    # The user's MODULE:FUNCTION that the case runs. A run cannot pass without it.
+    target: Callable[[P], str | None] | None = None
 
     @property
     def parameters(self) -> dict[str, Parameter]:

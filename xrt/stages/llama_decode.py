@@ -17,7 +17,7 @@ from xrt.runtime.data import Data
 from xrt.runtime.program import Program
 from xrt.stages.compare import Expected, Verdict, compare
 from xrt.stages.group import Group, GroupSize
-from xrt.stages.kind import Footprint, Load, Planned, Sampling, StageKind, param
+from xrt.stages.kind import Footprint, Load, Planned, Sampling, StageKind, When, param
 from xrt.stages.loop import Bench, Operation
 from xrt.stages.models import llama, source, weights
 from xrt.stages.models.llama_config import PRESETS, LlamaConfig, from_hugging_face
@@ -46,7 +46,12 @@ def _model(value: object) -> str:
 class LlamaDecode(Sampling):
     model: str = param("tiny", _model, f"{', '.join(PRESETS)}, or a folder or Hub model with real weights")
     batch: int = param(1, values.integer(1), "sequences decoded together")
-    prompt_tokens: int = param(128, values.integer(1), "length of the generated prompt")
+    prompt_tokens: int = param(
+        128,
+        values.integer(1),
+        "length of the generated prompt",
+        When("where there is no `prompt`", lambda params: params.prompt is None),
+    )
     tokens: int = param(32, values.integer(1), "decode steps in each sample")
     dtype: str = param("bfloat16", values.dtype(TOLERANCES), "float32, bfloat16")
     prompt: str | None = param(None, values.optional_text, "text to use instead; needs real weights")

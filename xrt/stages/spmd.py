@@ -7,7 +7,7 @@ from xrt.stages import function, meshes
 from xrt.stages.arrays import Supply
 from xrt.stages.checks import CHECKS, TAGS
 from xrt.stages.group import Group, GroupSize
-from xrt.stages.kind import Footprint, Planned, StageKind, param
+from xrt.stages.kind import Footprint, Planned, StageKind, When, param
 from xrt.stages.loop import Bench
 from xrt.stages.sharded.exam import Exam
 from xrt.stages.sharded.target import target_text
@@ -37,7 +37,12 @@ def _checks(value: object) -> str | list[str]:
 @dataclass(frozen=True)
 class Spmd:
     check: str = param("all", _checks, "a name, a tag, or MODULE:FUNCTION; each check is a case")
-    mesh: str | None = param(None, values.optional(meshes.mesh_text), "for your own checks, such as 2x-1")
+    mesh: str | None = param(
+        None,
+        values.optional(meshes.mesh_text),
+        "for your own checks, such as 2x-1",
+        When("to your own checks", lambda params: params.own),
+    )
 
     @property
     def own(self) -> function.Function | None:
@@ -90,4 +95,6 @@ KIND = StageKind(
     settle=settle,
     why_skip=why_skip,
     sources=lambda params, size: function.sources(params.own, size) if params.own else None,
+    refuse_changes=lambda params, size: function.refuse_changes(params.own, size) if params.own else None,
+    target=lambda params: params.check if params.own else None,
 )

@@ -16,6 +16,7 @@ from xrt.runtime.shardings import Shape
 from xrt.stages.sharded.generated import Span
 from xrt.stages.sharded.lineage import Lineage
 from xrt.stages.sharded.noise import Noise
+from xrt.stages.sharded.provenance import Provenance
 from xrt.stages.sharded.specs import Array
 from xrt.stages.sharded.target import NoReferenceError, TargetError
 
@@ -31,7 +32,7 @@ class Description:
     outputs: Sequence[Array]
     paths: Mapping[str, str]  # Of the inputs that are files.
     narrowings: Sequence[str]  # Says which inputs run in fewer bits than they were given.
-    sources: str  # A digest of the code and those files.
+    provenance: Provenance
     fingerprint: Mapping[str, str]
     rtol: float | None
     atol: float | None

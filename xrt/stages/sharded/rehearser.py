@@ -1,10 +1,10 @@
 """The process that tries the user's code, on as many CPU devices as the pod has."""
 
-import functools
-import hashlib
 import math
+from collections import defaultdict
 from collections.abc import Mapping
 from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -16,18 +16,17 @@ from xrt.runtime.shardings import Index, Shape, slices
 from xrt.stages.agreement import PROGRAM
 from xrt.stages.arrays import Block, all_of
 from xrt.stages.meshes import AXES
-from xrt.stages.sharded import files, target
+from xrt.stages.sharded import target
 from xrt.stages.sharded.bound import HIGHEST, Bound, Input, probe_file
 from xrt.stages.sharded.generated import generated
 from xrt.stages.sharded.launchers import versions
 from xrt.stages.sharded.lineage import lineages
 from xrt.stages.sharded.other_mesh import OtherMesh
+from xrt.stages.sharded.provenance import paths_of, provenance_of, recording_reads
 from xrt.stages.sharded.reference import Computed, Reference
 from xrt.stages.sharded.rehearsal import Description, Order, Outline
 from xrt.stages.sharded.specs import axes_in
 from xrt.stages.sharded.target import TargetError
-
-_digest_once = functools.cache(files.file_digest)
 
 
 def cpu_mesh(shape: Shape) -> Mesh:
@@ -41,26 +40,29 @@ class Rehearser:
         self._built: dict[tuple[str, Shape], tuple[Bound, Reference]] = {}
         self._received: dict[str, np.ndarray] = {}
         self._held: tuple[Order, Computed, Outline] | None = None
+        self._read: defaultdict[str, list[Path]] = defaultdict(list)  # By the target, as it is imported.
+        self._read_on: defaultdict[tuple[str, Shape], list[Path]] = defaultdict(list)  # As it is built.
 
     def load(self, name: str) -> None:
-        target.load(name)
+        with recording_reads(self._read[name]):
+            target.load(name)
 
     def describe(self, name: str, mesh: Shape, mode: str | None, fallback: str | None) -> Description:
-        bound, reference = self._build(name, mesh)
-        checked, timed = versions(bound, mode, fallback)
-        paths = {item.array.name: item.path for item in bound.inputs if item.path}
-        sources = [target.code_digest(name), *map(_digest_once, paths.values())]
+        self.load(name)
+        with recording_reads(read := self._read_on[name, mesh]):
+            bound, reference = self._build(name, mesh)
+            checked, timed = versions(bound, mode, fallback)
         are_sharded = [any(map(axes_in, item.array.spec.partitions)) for item in bound.inputs]
         return Description(
             [item.array for item in bound.inputs],
             bound.outputs,
-            paths,
+            paths_of(bound),
             narrowings=[
                 f"{item.array.name} is {item.given_dtype}, and ran as {item.array.dtype}"
                 for item in bound.inputs
                 if item.given_dtype.itemsize > item.array.dtype.itemsize
             ],
-            sources=hashlib.sha256(" ".join(sources).encode()).hexdigest(),
+            provenance=provenance_of(name, bound, [*self._read[name], *read]),
             fingerprint={**bound.fingerprint, PROGRAM: checked.text},
             rtol=bound.sharded.rtol,
             atol=bound.sharded.atol,

@@ -1,7 +1,6 @@
 """The user's function on one host."""
 
 import functools
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -129,7 +128,8 @@ class Session:
             outputs.extend(self._launch())
             return outputs[0]  # A device has all its outputs at once.
 
-        operation = Operation("function", None, *self._work())
+        work, unit = self._bound.sharded.work, self._bound.sharded.work_unit
+        operation = Operation("function", None, float(work), unit) if work else Operation("function")
         for run, _ in enumerate(bench.rounds(sampling.runs, sampling.warmup), start=2):
             bench.time_steps(operation, launch)
             self._exam.verify_repeat(self._results(outputs), run)
@@ -171,13 +171,6 @@ class Session:
                 bench.ran(differs)
         if is_all_wrong and not self._bound.sharded.reference and not any(row["sources"] for row in wrong):
             bench.ran(_MESH_SIZE)
-
-    def _work(self) -> tuple[float, str]:
-        sharded, inputs = self._bound.sharded, self._bound.inputs
-        if sharded.work is not None:
-            return float(sharded.work), sharded.work_unit
-        elements = math.prod(inputs[0].array.shape) if inputs else 0
-        return (elements, "elements") if elements else (1, "calls")
 
     def _launch(self) -> list[Data]:
         return self._launcher([given.data for given in self._inputs])

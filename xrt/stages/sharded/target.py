@@ -1,7 +1,7 @@
 """Imports and calls the user's code, and reports its mistakes with their own traceback."""
 
 import contextlib
-import hashlib
+import functools
 import importlib
 import inspect
 import re
@@ -113,18 +113,21 @@ def build(target: str, mesh: Mesh) -> Sharded:
     return built
 
 
-def code_digest(target: str) -> str:
+def code_files(target: str) -> list[Path]:
     """Of the target's module, and of every imported one that is not an installed library."""
     own = sys.modules[target.partition(":")[0]]
-    digest = hashlib.sha256()
-    for name, module in sorted(sys.modules.items()):
-        path = vars(module).get("__file__") if isinstance(module, ModuleType) else None
-        if path and Path(path).is_file() and (module is own or not _is_library(path)):
-            digest.update(name.encode() + b"\0" + Path(path).read_bytes() + b"\0")
-    return digest.hexdigest()
+    modules = [module for _, module in sorted(sys.modules.items()) if isinstance(module, ModuleType)]
+    return [
+        Path(path)
+        for module in modules
+        if (path := vars(module).get("__file__"))
+        and (module is own or not is_library(path))
+        and Path(path).is_file()
+    ]
 
 
-def _is_library(file: str) -> bool:
+@functools.cache
+def is_library(file: str) -> bool:
     return file.startswith("<") or any(map(Path(file).resolve().is_relative_to, _LIBRARIES))
 
 
@@ -135,7 +138,7 @@ def _described(error: BaseException) -> str:
         for frame in traceback.extract_tb(error.__traceback__)
         if not (frame.filename.startswith("<") or is_machinery(frame.filename))
     ]
-    while frames and _is_library(frames[-1].filename) and not all(_is_library(at.filename) for at in frames):
+    while frames and is_library(frames[-1].filename) and not all(is_library(at.filename) for at in frames):
         frames.pop()
     said = f"{type(error).__name__}: {error}"
     if isinstance(error, SyntaxError):
