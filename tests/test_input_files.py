@@ -2,6 +2,7 @@
 
 import io
 import tracemalloc
+from decimal import Decimal
 
 import numpy as np
 import pyarrow as pa
@@ -41,7 +42,11 @@ def lone(column):
 
 
 def read(tmp_path, contents, dtype=None):
-    (path := tmp_path / "data").write_bytes(contents)
+    """A mapping is a folder of parts."""
+    path = tmp_path / "data"
+    for name, part in contents.items() if isinstance(contents, dict) else [("", contents)]:
+        (path / name).parent.mkdir(parents=True, exist_ok=True)
+        (path / name).write_bytes(part)
     file = files.open_array(str(path))
     whole = np.empty(file.shape, dtype or file.dtype)
     for block in files.read_blocks(str(path), whole.dtype):
@@ -77,8 +82,54 @@ READABLE = {
         parquet(pa.table({"a": [4, 5], "i": [9, 8]}, metadata={"pandas": '{"index_columns": ["i"]}'})),
         np.array([4, 5]),
     ),
+    "an index whose metadata another tool dropped": (
+        parquet(pa.table({"a": [4, 5], "__index_level_0__": [9, 8], "__index_level_1__": ["x", "y"]})),
+        np.array([4, 5]),
+    ),
+    "unsigned beside signed": (
+        parquet(pa.table({"a": pa.array([2**60 + 1], pa.uint64()), "b": [-(2**24) - 1]})),
+        np.array([[2**60 + 1, -(2**24) - 1]]),
+    ),
+    "decimals": (parquet(lone([Decimal("0.07"), Decimal("-1234.35")])), np.array([0.07, -1234.35])),
+    "whole decimals": (parquet(lone([Decimal(2**60 + 1)])), np.array([2**60 + 1])),
+    "NaN from pandas": (parquet(lone([[0.5, None], [None, 2]])), np.array([[0.5, np.nan], [np.nan, 2]])),
+    "parts": (
+        {
+            "part-10.parquet": parquet(COLUMNS[7:].select([5, 4, 3, 2, 1, 0])),
+            "part-2.parquet": parquet(COLUMNS[:7]),
+            "part-1.parquet": parquet(COLUMNS[:0]),
+            "_SUCCESS": b"",
+            "_metadata": parquet(COLUMNS),
+            ".part-2.parquet.crc": b"crc",
+        },
+        MATRIX,
+    ),
+    "parts of other types": (
+        {"0": parquet(lone([1, 2])), "1": parquet(lone([None, 0.5]))},
+        np.array([1, 2, np.nan, 0.5]),
+    ),
+    "npy parts": ({"a.npy": npy(np.asfortranarray(MATRIX[:3])), "b.npy": npy(MATRIX[3:])}, MATRIX),
 }
 UNREADABLE = {
+    "column 'a' has integers that would round": parquet(pa.table({"a": [2**60 + 1], "b": [0.5]})),
+    "column 'a' holds 9223372036854775808, which does not fit int64": parquet(
+        pa.table({"a": pa.array([2**63], pa.uint64()), "b": [-1]})
+    ),
+    "column 'a' holds a whole number past int64": parquet(lone([Decimal(2**70)])),
+    "column 'a' has a null among rows 1 to 1": parquet(lone([[0.5, 1], None])),
+    "holds no file with rows": {"_SUCCESS": b"", "0": parquet(COLUMNS[:0])},
+    "its part 1 has the columns b, and 0 has a": {
+        "0": parquet(lone([1])),
+        "1": parquet(pa.table({"b": [1]})),
+    },
+    r"its part 1 has rows of the shape \[3\]": {"0": npy(MATRIX), "1": npy(MATRIX[:, :3])},
+    "its part 0: it has integers that would round": {
+        "0": parquet(lone([2**24 + 1])),
+        "1": parquet(lone([0.5])),
+    },
+    "its part notes.txt: it is not a .npy": {"0": npy(MATRIX), "notes.txt": b"from the cluster"},
+    "holds the folder year=2026": {"0": npy(MATRIX), "year=2026/0": npy(MATRIX)},
+    "holds the folder _delta_log": {"0": parquet(COLUMNS), "_delta_log/0.json": b"{}"},
     "integers that would round": parquet(pa.table({"a": [2**24 + 1], "b": [0.5]})),
     "it is empty": b"",
     "not a .npy, Arrow or Parquet file": b"1,2\n3,4\n",
@@ -100,7 +151,8 @@ UNREADABLE = {
 def test_a_file_is_known_by_its_contents(tmp_path, small_blocks, name):
     contents, expected = READABLE[name]
     found = read(tmp_path, contents)
-    assert (found.shape, found.tolist()) == (expected.shape, expected.tolist())
+    assert (found.shape, found.dtype.kind) == (expected.shape, expected.dtype.kind)
+    np.testing.assert_array_equal(found, expected)
 
 
 @pytest.mark.parametrize("cause", UNREADABLE)

@@ -1,6 +1,7 @@
 """Brings the user's arrays to the dtypes that run."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -58,3 +59,18 @@ def as_input(name: str, values: np.ndarray, dtype: np.dtype[Any]) -> np.ndarray:
                 "cast it yourself if that is meant"
             )
     return cast
+
+
+def common_dtype(dtypes: Sequence[np.dtype[Any]]) -> np.dtype[Any]:
+    """For the columns or parts of one array. NumPy would make floats of uint64 beside a signed type."""
+    common = np.result_type(*dtypes)
+    return np.dtype(np.int64) if common.kind == "f" and not any(map(is_inexact, dtypes)) else common
+
+
+def promoted(name: str, values: np.ndarray, dtype: np.dtype[Any]) -> np.ndarray:
+    """To their common dtype. An integer that becomes a float must survive the 32 bits that it may run in."""
+    if values.dtype.kind in "iu" and is_inexact(dtype):
+        with np.errstate(invalid="ignore"):
+            if (values.astype(np.float32).astype(values.dtype) != values).any():
+                raise MisfitError(f"{name} has integers that would round as float32, beside floats")
+    return fitted(name, values, dtype)

@@ -1,7 +1,8 @@
 """An Arrow or Parquet table as an array: a row for each row, and a last axis if it has several columns."""
 
 import math
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +13,15 @@ import pyarrow.parquet as pq
 
 from xrt.stages.arrays import Block
 from xrt.stages.sharded.blocks import BLOCK_BYTES
+from xrt.stages.sharded.dtypes import common_dtype, promoted
 
 _READ_BYTES = 2**20
+# Polars and DuckDB keep the column of a pandas or Dask index, and drop the metadata that marks it.
+_UNNAMED_INDEX = re.compile(r"__index_level_\d+__|__null_dask_index__")
+
+
+class NoRowsError(ValueError):
+    pass
 
 
 class TableFile:
@@ -23,8 +31,14 @@ class TableFile:
         self._path, self._form = path, form
         first = next((batch for batch in self._batches(1) if batch.num_rows), None)
         if first is None:
-            raise ValueError("it has no rows")
-        row = _as_array(first, 0)
+            raise NoRowsError("it has no rows")
+        index = (first.schema.pandas_metadata or {}).get("index_columns", [])
+        self._columns = [
+            (at, name)
+            for at, name in enumerate(first.schema.names)
+            if name not in index and not _UNNAMED_INDEX.fullmatch(name)
+        ]
+        row = self._as_array(first, 0)
         if form == "parquet":
             rows = pq.read_metadata(path).num_rows
         else:
@@ -32,10 +46,18 @@ class TableFile:
         self.shape: tuple[int, ...] = (rows, *row.shape[1:])
         self.dtype: np.dtype[Any] = row.dtype
 
+    @property
+    def names(self) -> list[str]:
+        return [name for _, name in self._columns]
+
+    def order_columns(self, names: Sequence[str]) -> None:
+        if names != self.names:
+            self._columns.sort(key=lambda column: names.index(column[1]))
+
     def blocks(self) -> Iterator[Block]:
         row_bytes, start = max(1, math.prod(self.shape[1:])) * self.dtype.itemsize, 0
         for batch in self._batches(max(1, BLOCK_BYTES // row_bytes)):
-            values = _as_array(batch, start)
+            values = self._as_array(batch, start)
             if values.shape[1:] != self.shape[1:]:
                 found, first = list(values.shape[1:]), list(self.shape[1:])
                 raise ValueError(f"row {start} has the shape {found}, and the first row has {first}")
@@ -62,28 +84,19 @@ class TableFile:
                 reader = pa.ipc.open_file(source)
                 yield from map(reader.get_batch, range(reader.num_record_batches))
 
-
-def _as_array(batch: pa.RecordBatch, first_row: int) -> np.ndarray:
-    batch.validate(full=True)  # Damaged offsets would be followed out of the file.
-    index = (batch.schema.pandas_metadata or {}).get("index_columns", [])
-    named = [
-        (name, at) for name, at in zip(batch.schema.names, batch.columns, strict=True) if name not in index
-    ]
-    columns = [_column(f"column '{name}'", column, first_row) for name, column in named]
-    if not columns:
-        raise ValueError("it has no columns")
-    if len(columns) == 1:
-        return columns[0]
-    for (name, _), column in zip(named, columns, strict=True):
-        if column.ndim > 1:
-            raise ValueError(f"column '{name}' holds lists, so it must be the only column")
-    is_mixed = any(column.dtype.kind == "f" for column in columns)
-    for (name, _), column in zip(named, columns, strict=True):
-        if is_mixed and column.dtype.kind in "iu" and (column.astype(np.float32) != column).any():
-            raise ValueError(
-                f"column '{name}' has integers that would round as float32, beside columns of floats"
-            )
-    return np.stack(columns, axis=1)
+    def _as_array(self, batch: pa.RecordBatch, first_row: int) -> np.ndarray:
+        batch.validate(full=True)  # Damaged offsets would be followed out of the file.
+        labelled = [(f"column '{name}'", batch.column(at)) for at, name in self._columns]
+        columns = [(label, _column(label, column, first_row)) for label, column in labelled]
+        if not columns:
+            raise ValueError("it has no columns")
+        if len(columns) == 1:
+            return columns[0][1]
+        for label, values in columns:
+            if values.ndim > 1:
+                raise ValueError(f"{label} holds lists, so it must be the only column")
+        dtype = common_dtype([values.dtype for _, values in columns])
+        return np.stack([promoted(label, values, dtype) for label, values in columns], axis=1)
 
 
 def _column(name: str, column: pa.Array, first_row: int) -> np.ndarray:
@@ -93,7 +106,10 @@ def _column(name: str, column: pa.Array, first_row: int) -> np.ndarray:
     while True:
         if pa.types.is_dictionary(column.type):
             column = column.dictionary_decode()
-        if column.null_count:
+        if pa.types.is_decimal(column.type):
+            column = _from_decimals(name, column)
+        # pandas stores NaN as null, and `to_numpy` turns it back.
+        if column.null_count and not pa.types.is_floating(column.type):
             raise ValueError(f"{name} has a null among {rows}")
         if not isinstance(column, pa.ListArray | pa.LargeListArray | pa.FixedSizeListArray):
             break
@@ -110,3 +126,12 @@ def _column(name: str, column: pa.Array, first_row: int) -> np.ndarray:
         return values.reshape(shape)
     order = tensor.permutation or range(len(tensor.shape))
     return values.reshape(shape[0], *tensor.shape).transpose(0, *(axis + 1 for axis in order))
+
+
+def _from_decimals(name: str, column: pa.Array) -> pa.Array:
+    if column.type.scale > 0:
+        return column.cast(pa.string()).cast(pa.float64())  # The direct cast can miss the nearest float.
+    try:
+        return column.cast(pa.int64())
+    except pa.ArrowInvalid:
+        raise ValueError(f"{name} holds a whole number past int64") from None
