@@ -9,6 +9,7 @@ import pytest
 for name in (
     "RAY_ADDRESS",
     "RAY_JOB_CONFIG_JSON_ENV_VAR",
+    "KUBERAY_GEN_RAY_START_CMD",
     "XLA_USE_IFRT",
     "XRT_STATIC_DISPATCH_BACKENDS",
     "FORCE_COLOR",

@@ -7,6 +7,7 @@ from typer.testing import CliRunner
 
 import xrt
 from xrt.cli.main import app
+from xrt.stages.sharded import target
 
 
 @pytest.fixture(autouse=True)
@@ -151,6 +152,27 @@ def test_bad_files(tmp_path, command, content, expected):
 def test_bad_pipelines(tmp_path, source, expected):
     (tmp_path / "mine.py").write_text(source)
     assert expected in refusal("run", "smoke", "pipeline=mine.py")
+
+
+@pytest.mark.parametrize("command", ["run", "plan"])
+def test_a_file_that_would_hide_xrt_is_named(tmp_path, command):
+    (tmp_path / "xrt.py").write_text("def build(mesh): ...")
+    message = refusal(command, "smoke", "stages={function: {target: 'xrt:build'}}")
+    assert message == f"xrt: {tmp_path}/xrt.py would be imported in place of the package xrt; rename it"
+
+
+def test_a_target_that_an_imported_module_hides_is_named(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    (tmp_path / "signal.py").write_text("def build(mesh): ...")
+    with pytest.raises(ValueError, match=r"already imported another module as signal; rename signal\.py"):
+        target.load("signal:build")
+
+
+@pytest.mark.parametrize("config", ["smoke", "scaling", "validate"])
+def test_floors_that_nothing_would_judge_are_refused(config):
+    assert "would pass without judging the floors" in refusal(
+        "run", config, "accept.floors={h2d: 1e9}", "stages={spmd: {check: psum}}"
+    )
 
 
 def test_missing_configs():

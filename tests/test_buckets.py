@@ -21,7 +21,7 @@ import pytest
 import support
 from buckets import READ_ONLY, WRITE_ONLY, Endpoint, Proxy
 from support import XRT, column, finish, last_line, new_store, verdicts, wait_until
-from test_takeover import commit
+from test_takeover import commit, race
 from typer.testing import CliRunner
 
 import xrt
@@ -163,6 +163,11 @@ def test_the_older_of_two_drivers_stops(server, place):
     assert (newer.returncode, last_line(said)["out"]) == (0, f"s3://{place}")
     assert f"a newer driver (process {newer.pid} on" in stderr
     assert_finished_with_each_row_once(server, place)
+
+
+def test_of_drivers_that_start_together_exactly_one_gets_the_run(server, place):
+    (winner,) = race(server.uri(place), 4)
+    assert column(xrt.load_run(server.uri(place)).cases, "case_id") == [winner]
 
 
 def test_a_store_that_is_lost_ends_the_run_and_a_shaky_one_finishes_it(server, proxy, place):

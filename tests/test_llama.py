@@ -1,5 +1,6 @@
 import json
 import sys
+from dataclasses import replace
 
 import jax.numpy as jnp
 import numpy as np
@@ -8,6 +9,7 @@ from benches import Corrupting, counters, failed_devices, group, measure, typed
 from safetensors.numpy import save_file
 
 import xrt
+from xrt.stages.case import KINDS
 from xrt.stages.llama_decode import Decoding
 from xrt.stages.loop import Bench
 from xrt.stages.models import llama, source, weights
@@ -140,7 +142,9 @@ def test_a_prompt_is_completed_and_the_completion_checked(tmp_path):
         tokens.append(by_hand(stored, tokens).argmax())
     text = " ".join(f"w{token}" for token in tokens[2:])
     for expect, failing in [(text, []), ("Paris", [0, 1, 2, 3])]:
-        measured = measure("llama_decode", model=tmp_path, prompt="w3 w9", expect=expect, **SMALL)
+        measured = measure(
+            "llama_decode", model=tmp_path, prompt="w3 w9", expect=expect, **SMALL | {"prompt_tokens": None}
+        )
         assert failed_devices(measured, "completion") == failing
         assert all(text in row["detail"] for row in measured.checks if row["check"] == "completion")
 
@@ -205,7 +209,7 @@ def test_files_that_are_missing_or_damaged(tmp_path, file, contents, message):
     if contents:
         (tmp_path / file).write_text(contents)
     with pytest.raises(xrt.InputError, match=message):
-        typed("llama_decode", model=tmp_path, prompt="w1", **SMALL)
+        typed("llama_decode", model=tmp_path, prompt="w1", **SMALL | {"prompt_tokens": None})
 
 
 @pytest.mark.parametrize(
@@ -234,6 +238,16 @@ def test_a_case_follows_the_files_and_a_host_with_others_refuses(tmp_path):
     assert typed("llama_decode", model=tmp_path, **SMALL).model != pinned
     with pytest.raises(ValueError, match="have the digest"):
         source.pin(pinned)
+
+
+def test_one_changed_byte_of_large_weights_is_seen(tmp_path):
+    (weights := tmp_path / "model.safetensors").write_bytes(contents := bytearray(2**24))
+    params = replace(typed("llama_decode"), model=str(source.pin(str(tmp_path))))
+    contents[2**17] = 1
+    weights.write_bytes(contents)
+    assert str(source.pin(str(tmp_path))) != params.model
+    with pytest.raises(ValueError, match=f"the files in {tmp_path} have the digest"):
+        KINDS["llama_decode"].refuse_changes(params, None)
 
 
 def test_without_the_models_extra(tmp_path, monkeypatch):

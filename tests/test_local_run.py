@@ -4,12 +4,14 @@ import json
 import os
 import pty
 import socket
+import subprocess
 import sys
 from types import SimpleNamespace
 
 import pyarrow.parquet as pq
 import pytest
 import support
+from stored_runs import FORMAT_1
 from support import ROOT, SMOKE_CASES, XRT, column, last_line
 
 import xrt
@@ -106,6 +108,60 @@ def test_the_documented_pipeline_fails_its_gate_on_a_terminal(tmp_path):
     assert column(run.cases, "status") == ["passed"] * 3 + ["pending"] * 8
     assert b"\x1b[2K" in screen, "a live bar redraws its line"
     assert b"passed in" not in screen
+
+
+BENCH = """
+import os, jax, numpy as np, xrt
+from jax.sharding import PartitionSpec as P
+
+def build(mesh):
+    if jax.process_count() > 1 and jax.process_index():
+        raise PermissionError(f"the hub refused {os.environ['HF_TOKEN']}")
+    return xrt.Sharded(lambda x: -x, (np.ones(4, np.float32),), P("x"), P("x"))
+"""
+
+
+@pytest.mark.any_jax
+def test_names_stay_apart_and_secrets_stay_out_with_a_bench_py_of_the_users(tmp_path):
+    token, names = "hf_Zq81xLm4pVd0", ["a b", "a/b", "a\x1b[2Jb"]
+    (tmp_path / "bench.py").write_text(BENCH)
+    (tmp_path / "mine.yaml").write_text(f"HF_TOKEN: {token}")
+    stages = {name: {"kind": "memory", "op": "copy", "size": 1024, "runs": 1} for name in names[:2]}
+    stages |= {names[2]: {"kind": "function", "target": "bench:build"}}
+    # As in a Ray job, the working directory is on the path from the start.
+    command = [
+        *XRT,
+        "run",
+        "smoke",
+        f"stages={json.dumps(stages)}",
+        "pod.flags=mine.yaml",
+        "trace=true",
+        "out=run",
+    ]
+    ended = support.finish(command, cwd=tmp_path)
+    assert ended.returncode == 1, ended.stderr
+
+    run, printed = xrt.load_run(tmp_path / "run"), ended.stdout + ended.stderr
+    assert "PermissionError: the hub refused <hidden>" in printed
+    assert ("a?[2Jb" in printed, "\x1b" in printed) == (True, False)
+    assert column(run.cases, "stage") == names
+    assert len(list(tmp_path.glob(f"run/traces/plugins/profile/*{run.cases['case_id'][0]}/host-0*"))) == 2
+    stored = [str(pq.read_table(tmp_path / "run" / table).to_pylist()) for table in SCHEMAS]
+    stored += [(tmp_path / "run" / name).read_text() for name in ("run.json", "report.html")]
+    assert ("HF_TOKEN" in stored[0], token in "".join([printed, *stored])) == (True, False)
+
+
+@pytest.mark.any_jax
+@pytest.mark.parametrize(
+    ("arguments", "code"),
+    [(["list"], 0), (["--help"], 0), (["show", FORMAT_1, "--json"], 0), (["show", "absent"], 2)],
+    ids=["list", "help", "json", "error"],
+)
+def test_a_reader_that_leaves_changes_no_exit_code(arguments, code):
+    gone, ours = os.pipe()
+    os.close(gone)
+    with open(ours, "wb") as pipe:  # noqa: PTH123
+        assert subprocess.call([*XRT, *arguments], stdout=pipe, stderr=pipe, timeout=support.PATIENCE) == code
 
 
 def read_terminal(descriptor):

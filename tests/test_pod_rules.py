@@ -176,3 +176,13 @@ def test_a_jobs_output_outlives_its_folder(tmp_path, monkeypatch, out, expected)
     monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.setenv("RAY_JOB_CONFIG_JSON_ENV_VAR", "{}")
     assert choose_destination(out.format(job=job), print) == expected.format(home=tmp_path)
+
+
+def test_on_kubernetes_a_run_is_not_put_where_it_would_be_lost(monkeypatch):
+    monkeypatch.setenv("RAY_JOB_CONFIG_JSON_ENV_VAR", "{}")
+    monkeypatch.setenv("KUBERAY_GEN_RAY_START_CMD", "ray start --head")
+    for out in (None, "runs/first"):
+        with pytest.raises(InputError, match="out: this head is a Kubernetes pod"):
+            choose_destination(out, print)
+    for out in ("gs://bucket/first", "/results/first"):
+        assert choose_destination(out, print) == out

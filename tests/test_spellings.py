@@ -223,6 +223,12 @@ def test_past_a_limit_nothing_is_expanded_or_imported(saved, expected):
     assert not {"jax", "ray"} & {line.split("|")[-1].strip() for line in imports}
 
 
+@pytest.mark.parametrize("runs", ["2", "'${seed}'"])
+def test_many_stages_are_read(saved, runs):
+    stages = "".join(f"  s{at}: {{kind: link, size: {at + 1}, runs: {runs}}}\n" for at in range(1500))
+    assert len(load_config(saved(f"seed: 2\nstages:\n{stages}")).stages) == 1500
+
+
 def test_the_limit_itself_is_allowed(saved):
     config = load_config(saved(f"stages: {{link: {{size: {list(range(1, 100_001))}}}}}"))
     assert len(config.stages["link"]["size"]) == limits.MAX_CASES

@@ -4,13 +4,16 @@ import itertools
 import os
 import signal
 import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pyarrow.parquet as pq
 import pytest
-from support import ROOT, column, finish, new_store
+from support import PATIENCE, ROOT, column, finish, new_store
 
 import xrt
 from xrt.errors import SupersededError
+from xrt.results import claims
 from xrt.results.folder import Folder
 from xrt.results.store import RunStore
 from xrt.results.tables import make_table
@@ -98,4 +101,91 @@ def test_on_a_store_without_locks_the_older_driver_stops(tmp_path, monkeypatch):
         "passed",
         ["a", "b"],
         [1, 2],
+    )
+
+
+def before_first_claims(monkeypatch, then):
+    """`then` runs as each thread is about to write its first claim, having seen the folder as it was."""
+    write, paused = Folder.write, set()
+
+    def pausing(folder, name, data):
+        if name.startswith("drivers/") and threading.get_ident() not in paused:
+            paused.add(threading.get_ident())
+            then()
+        write(folder, name, data)
+
+    monkeypatch.setattr(Folder, "on_disk", None)
+    monkeypatch.setattr(Folder, "write", pausing)
+
+
+def test_a_driver_that_began_first_and_stalled_does_not_join_the_others_run(tmp_path, monkeypatch):
+    others = []
+
+    def overtake():
+        others.append(new_store(tmp_path))
+        commit(others[0], "a", "failed")
+
+    before_first_claims(monkeypatch, overtake)
+    with pytest.raises(xrt.InputError, match="already holds a run"):
+        new_store(tmp_path)
+    commit(others[0], "b")
+    others[0].finish("failed")
+    assert column(xrt.load_run(tmp_path).cases, "status") == ["failed", "passed"]
+
+
+def race(location, drivers):
+    """Each driver tries to store one case, named for it. Returns those that got to the end."""
+
+    def drive(name):
+        try:
+            with new_store(location) as store:
+                commit(store, name)
+                store.finish("passed")
+        except xrt.InputError:
+            return None
+        return name
+
+    with ThreadPoolExecutor(drivers) as threads:
+        return list(filter(None, threads.map(drive, map(str, range(drivers)))))
+
+
+def test_of_drivers_that_claim_a_new_run_at_once_exactly_one_gets_it(tmp_path, monkeypatch):
+    before_first_claims(monkeypatch, threading.Barrier(3, timeout=PATIENCE).wait)
+    (winner,) = race(tmp_path, 3)
+    assert column(xrt.load_run(tmp_path).cases, "case_id") == [winner]
+
+
+def test_drivers_that_take_a_run_over_at_once_number_their_parts_apart(tmp_path, monkeypatch):
+    new_store(tmp_path).close()
+    before_first_claims(monkeypatch, threading.Barrier(2, timeout=PATIENCE).wait)
+    both = [claims.Claim(Folder(str(tmp_path))) for _ in range(2)]
+    with ThreadPoolExecutor(2) as threads:
+        list(threads.map(claims.Claim.stake, both))
+    assert sorted(claim.number for claim in both) == [1, 2]
+
+
+def test_the_claim_of_a_driver_that_died_before_it_made_its_run_lapses(tmp_path, monkeypatch):
+    monkeypatch.setattr(Folder, "on_disk", None)
+    monkeypatch.setattr(claims, "_STARTING_SECONDS", 0.01, raising=False)
+    claims.Claim(Folder(str(tmp_path))).stake()
+    assert race(tmp_path, 1) == ["0"]
+
+
+@pytest.mark.parametrize(("case", "status"), [("failed", "failed"), ("error", "incomplete")])
+def test_the_status_follows_from_the_stored_cases(tmp_path, case, status):
+    with new_store(tmp_path) as store:
+        commit(store, "a", case)
+        store.finish("passed")
+    assert xrt.load_run(tmp_path).status == status
+
+
+def test_an_error_that_a_resumed_pipeline_passes_by_does_not_stay_in_a_passed_run(tmp_path):
+    with new_store(tmp_path) as store:
+        commit(store, "a", "error")
+    with RunStore.reopen(str(tmp_path)) as store:
+        commit(store, "b")
+        store.finish("passed")
+    assert (xrt.load_run(tmp_path).status, column(pq.read_table(tmp_path / "cases"), "case_id")) == (
+        "passed",
+        ["b"],
     )

@@ -10,7 +10,7 @@ from types import FrameType
 from typing import NoReturn
 
 from xrt.errors import InputError, StoreError
-from xrt.results.locations import scrubbed
+from xrt.redaction import redacted
 from xrt.wording import printable
 
 BAD_INPUT = 2
@@ -23,7 +23,7 @@ def plain_errors(*also_incomplete: type[Exception]) -> Iterator[None]:
     try:
         yield
     except expected as error:
-        print(f"xrt: {printable(scrubbed(str(error)))}", file=sys.stderr)
+        print(f"xrt: {printable(redacted(str(error)))}", file=sys.stderr)
         sys.exit(BAD_INPUT if isinstance(error, InputError) else FOR_STATUS["incomplete"])
 
 
@@ -32,9 +32,9 @@ def end_unread(error: StoreError | KeyboardInterrupt) -> NoReturn:
     out = platform = None
     if isinstance(error, StoreError):
         out, platform = error.out, error.platform
-        print(f"xrt: {printable(str(error))}", file=sys.stderr)
+        print(f"xrt: {printable(redacted(str(error)))}", file=sys.stderr)
     if out:
-        print(f"To go on: xrt resume {shlex.quote(out)}")
+        print(f"To go on: xrt resume {printable(shlex.quote(out))}")
     print(json.dumps({"status": "incomplete", "platform": platform, "out": out}), flush=True)
     sys.exit(FOR_STATUS["incomplete"])
 

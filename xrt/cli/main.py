@@ -6,16 +6,23 @@ import functools
 import gc
 import json
 import sys
-from typing import Annotated, NoReturn
+from typing import Annotated, Any, NoReturn
 
 import typer
 
-from xrt.cli import cluster, compare, exits
+from xrt.cli import cluster, compare, exits, streams
 from xrt.errors import StoreError
 from xrt.report import text
 from xrt.version import VERSION
 
-app = typer.Typer(
+
+class _Command(typer.Typer):
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        streams.outlast_readers()
+        return super().__call__(*args, **kwargs)
+
+
+app = _Command(
     no_args_is_help=True, add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False
 )
 app.add_typer(cluster.app, name="cluster")

@@ -8,6 +8,7 @@ from xrt.config.files import read_mapping
 from xrt.config.paths import user_path
 from xrt.config.shipped import named_flag_sets
 from xrt.errors import InputError
+from xrt.redaction import remember
 from xrt.wording import unknown
 
 # These hold several flags each. Any other variable holds one value.
@@ -20,6 +21,7 @@ def load_flag_sets(names: Sequence[str]) -> dict[str, str]:
     for name in names:
         later = _read_set(_find(name))
         variables = later | merged(variables, own=later)
+    remember(variables)
     return variables
 
 
@@ -66,7 +68,9 @@ def _read_set(path: Path) -> dict[str, str]:
         elif isinstance(value, str | int | float):
             variables[name] = str(value).lower() if isinstance(value, bool) else str(value)
         else:
-            raise InputError(f"{path}: {name}: expected one value, found {value!r}")
+            raise InputError(
+                f"{path}: {name}: expected one value, found {'none' if value is None else 'several'}"
+            )
     if not variables:
         raise InputError(f"{path} sets no variable")
     return variables

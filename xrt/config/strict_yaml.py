@@ -7,6 +7,7 @@ from typing import Any, NoReturn
 import yaml
 
 from xrt.config.limits import MAX_CASES, MAX_DEPTH, MAX_VALUES
+from xrt.redaction import without_assigned_secrets
 from xrt.wording import first_line
 
 # YAML reads 010 in base 8 and 1:30 in base 60.
@@ -43,7 +44,7 @@ def _cause(problem: str, text: str, number: int) -> str:
     # Pasted from a page, it looks like any other, and the parser stumbles only on a later line.
     if odd := [at for at, line in enumerate(lines, start=1) if re.search(r"(^ *|[:-])\xa0", line)]:
         return f"{problem}; line {odd[0]} has a no-break space where YAML needs a plain one"
-    return f"{problem}, in {lines[-1].strip()[:40]!r}"
+    return f"{problem}, in {without_assigned_secrets(lines[-1]).strip()[:40]!r}"
 
 
 @dataclass

@@ -9,6 +9,7 @@ from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 from xrt.config.paths import user_path
+from xrt.errors import InputError
 from xrt.pod.connection import in_ray_job
 from xrt.results import layout
 from xrt.results.claims import CLAIMS
@@ -18,6 +19,7 @@ from xrt.results.run import Run
 JOB_RUNS = "~/xrt-runs"
 # Ray unpacks a job's working directory under a folder of this name, and deletes it later.
 _JOB_FILES = "working_dir_files"
+_KUBERAY_POD = "KUBERAY_GEN_RAY_START_CMD"  # The operator sets it in every Ray container.
 
 
 def choose_destination(out: str | None, say: Callable[[str], None]) -> str:
@@ -35,6 +37,11 @@ def choose_destination(out: str | None, say: Callable[[str], None]) -> str:
         if _JOB_FILES not in parts:
             return str(path)
         path = Path(*parts[parts.index(_JOB_FILES) + 2 :])
+    if _KUBERAY_POD in os.environ:
+        raise InputError(
+            "out: this head is a Kubernetes pod, whose files are lost when it ends; "
+            "give a bucket, or an absolute path on a mounted volume"
+        )
     say(
         f"A Ray job's own folder is temporary, so this run goes under {JOB_RUNS} on {socket.gethostname()}. "
         "If that machine is temporary too, set out to a bucket or a mounted volume."

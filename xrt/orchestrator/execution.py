@@ -88,13 +88,13 @@ class Executor:
         record.start_clock()
         case = record.case
         hosts, size = gang.shape.choose(case.hosts), gang.shape.size(case.hosts)
+        # A changed file looks like a wrong result on every host. So it is ruled out before any is blamed.
+        refuse_changes = functools.partial(refuse_changed_files, case, size)
+        refuse_changes()
         need, rooms = KINDS[case.kind].footprint(case.typed_params(), size), [gang.rooms[at] for at in hosts]
         if why := why_idle(case, size) or why_too_large(need, size, rooms, hosts):
             record.skip(why)
             return
-        # A changed file looks like a wrong result on every host. So it is ruled out before any is blamed.
-        refuse_changes = functools.partial(refuse_changed_files, case, size)
-        refuse_changes()
         with _suspecting_first(refuse_changes):
             helper, free, together = roomiest(need, rooms, hosts)
             host_help = HostHelp(helper, free, together, functools.partial(gang.rehearse, helper))

@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import itertools
 import sys
 import traceback
 import types
@@ -15,6 +16,7 @@ from xrt.errors import InputError
 from xrt.wording import unknown
 
 _MODULE = "xrt_pipeline"
+_NEEDED_MODULES = ("xrt", "jax", "ray", "numpy", "pyarrow")
 
 
 def find_pipeline(name: str) -> Path:
@@ -28,17 +30,27 @@ def find_pipeline(name: str) -> Path:
     raise InputError(f"pipeline: {unknown('pipeline', name, named_pipelines())} Or give a Python file.")
 
 
+def refuse_shadows(pipeline: Path) -> None:
+    """The hosts and the helper processes look in these folders first, and would import the user's file."""
+    for folder, name in itertools.product((Path.cwd(), pipeline.parent), _NEEDED_MODULES):
+        if (path := folder / f"{name}.py").is_file():
+            raise InputError(f"{path} would be imported in place of the package {name}; rename it")
+
+
 @contextlib.contextmanager
 def loaded_pipeline(path: Path) -> Iterator[Callable[[Any], None]]:
     """While it is loaded, the file can import its neighbours, as a script can."""
     module = types.ModuleType(_MODULE)
     module.__file__ = str(path)
     sys.modules[_MODULE] = module  # Dataclasses look their module up.
-    sys.path.insert(0, str(path.parent))
+    # The shipped ones have plain names, such as bench, which would hide the user's modules.
+    folders = [] if path in named_pipelines().values() else [str(path.parent)]
+    sys.path[:0] = folders
     try:
         yield _pipeline_function(path, module)
     finally:
-        sys.path.remove(str(path.parent))
+        for folder in folders:
+            sys.path.remove(folder)
         sys.modules.pop(_MODULE, None)
 
 

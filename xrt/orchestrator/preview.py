@@ -11,6 +11,7 @@ from xrt.errors import InputError
 from xrt.orchestrator.fit import why_too_large_for_device
 from xrt.orchestrator.needs import unmet_need
 from xrt.orchestrator.offline import compile_cases
+from xrt.orchestrator.pipelines import find_pipeline, refuse_shadows
 from xrt.orchestrator.plan import configured_cases, known_shape, resolve_stages, why_idle
 from xrt.pod.subsets import PodShape
 from xrt.stages.case import KINDS, Case
@@ -24,6 +25,7 @@ def describe_plan(config: Config, compiling: Callable[[str], None] | None = None
 
 
 def _describe(config: Config, compiling: Callable[[str], None] | None) -> dict[str, Any]:
+    refuse_shadows(find_pipeline(config.pipeline))
     stages, shape = resolve_stages(config), config.pod.slice_shape()
     load_flag_sets(config.pod.flags)
     if compiling and shape is None:

@@ -14,7 +14,7 @@ from xrt.orchestrator.destination import choose_destination
 from xrt.orchestrator.drilling import check_drill
 from xrt.orchestrator.gangs import Gangs
 from xrt.orchestrator.judging import check_acceptance
-from xrt.orchestrator.pipelines import find_pipeline, loaded_pipeline, users_traceback
+from xrt.orchestrator.pipelines import find_pipeline, loaded_pipeline, refuse_shadows, users_traceback
 from xrt.orchestrator.plan import Stage, configured_cases, known_shape, resolve_stages
 from xrt.orchestrator.progress import Progress
 from xrt.orchestrator.workflow import Workflow
@@ -56,9 +56,10 @@ def _run(config: Config, progress: Progress) -> Run:
         if not resumption.has_work_left(earlier):
             progress.say(f"{earlier.out} is finished, so nothing is run.")
             return earlier
-    stages, path = resolve_stages(config), find_pipeline(config.pipeline)
+    refuse_shadows(path := find_pipeline(config.pipeline))
+    stages = resolve_stages(config)
     target = _checked_target(config, stages, earlier)
-    _mention_unused_keys(config, path, progress)
+    _check_unused_keys(config, path, progress)
     with loaded_pipeline(path) as pipeline, _open(location, config, earlier) as store:
         progress.say(f"Pod: {target.description}")
         progress.say(f"Results: {store.location}")
@@ -93,16 +94,20 @@ def _checked_target(config: Config, stages: Sequence[Stage], earlier: Run | None
     return target
 
 
-def _mention_unused_keys(config: Config, path: Path, progress: Progress) -> None:
-    if path == named_pipelines()["bench"]:
-        if config.scaling != ScalingConfig():
-            progress.say(
-                "The pipeline bench does not use `scaling`; set pipeline=scaling to sweep host counts."
-            )
-        if config.accept != AcceptConfig():
-            progress.say(
-                "The pipeline bench does not use `accept`; set pipeline=accept to judge the timings."
-            )
+def _check_unused_keys(config: Config, path: Path, progress: Progress) -> None:
+    if (name := path.stem) not in named_pipelines() or path != named_pipelines()[name]:
+        return
+    if name != "accept" and (config.accept.floors or config.accept.baseline):
+        raise InputError(
+            f"accept: the pipeline {name} would pass without judging the floors or the baseline; "
+            "set pipeline=accept, or leave them out"
+        )
+    if name not in ("scaling", "first_contact") and config.scaling != ScalingConfig():
+        progress.say(
+            f"The pipeline {name} does not use `scaling`; set pipeline=scaling to sweep host counts."
+        )
+    if name != "accept" and config.accept != AcceptConfig():
+        progress.say(f"The pipeline {name} does not use `accept`; set pipeline=accept to judge the timings.")
 
 
 def _open(location: str, config: Config, earlier: Run | None) -> RunStore:

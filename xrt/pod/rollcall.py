@@ -9,6 +9,7 @@ from importlib import metadata
 
 from xrt.config.flags import merged
 from xrt.config.shipped import PACKAGE
+from xrt.redaction import shown_variables
 from xrt.results.tables import Finding
 from xrt.version import VERSION
 from xrt.wording import numbered
@@ -37,12 +38,13 @@ def versions() -> dict[str, str]:
 
 
 def flags(sets: Mapping[str, str]) -> dict[str, str]:
-    """This process's own, merged with the flag sets."""
+    """This process's own, merged with the flag sets, and with no secret in them."""
     variables = {**os.environ, **merged(sets, os.environ)}
     # JAX sets this to the installed libtpu, whose version is compared, and whose folder may differ by host.
     if variables.get("TPU_LIBRARY_PATH", "").endswith("-packages/libtpu/libtpu.so"):
         del variables["TPU_LIBRARY_PATH"]
-    return {name: value for name in (*_FLAGS, *sets) if (value := " ".join(variables.get(name, "").split()))}
+    given = {name: value for name in (*_FLAGS, *sets) if (value := " ".join(variables.get(name, "").split()))}
+    return shown_variables(given)
 
 
 def _version(package: str) -> str | None:

@@ -15,6 +15,7 @@ from rich.progress import (
     TimeElapsedColumn,
 )
 
+from xrt.redaction import redacted
 from xrt.report import text
 from xrt.wording import plural
 
@@ -34,7 +35,7 @@ class PlainProgress:
         }
 
     def say(self, message: str) -> None:
-        self._console.print(message, soft_wrap=True)
+        self._console.print(redacted(message), soft_wrap=True)
 
     def case_started(self, case: Mapping[str, Any], done: int, planned: int) -> None:
         pass

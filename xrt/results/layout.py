@@ -1,5 +1,6 @@
 """The names inside a run's folder, shared by the writer and the reader."""
 
+import hashlib
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
 
@@ -38,7 +39,9 @@ def _written_order(part: str) -> int:
 
 def trace_folder(stage: str, case_id: str) -> str:
     """Laid out so that XProf and TensorBoard open `traces`, with a session for each case."""
-    return f"traces/plugins/profile/{re.sub(r'[^A-Za-z0-9_]+', '-', stage)[:64]}-{case_id}"
+    safe = re.sub(r"[^A-Za-z0-9_]+", "-", stage)[:64]
+    mark = "" if safe == stage else f"-{hashlib.sha256(ascii(stage).encode()).hexdigest()[:8]}"
+    return f"traces/plugins/profile/{safe}{mark}-{case_id}"
 
 
 def list_parts(folder: Folder, table: str) -> list[str]:

@@ -12,7 +12,6 @@ from xrt.errors import InputError
 # urlsplit will not do: a secret key often holds a slash, and a prefix may hold a `#`.
 _KEYS = r"[^/:?\s]*:[^@]*(?:@[^/@?\s]*)*@"
 _URI = re.compile(rf"(.*?)://({_KEYS}|[^/:?@]*@|)([^/?]*)([^?]*)(.*)", re.DOTALL)
-_KEYS_IN_TEXT = re.compile(r"(?:(?<=s3)|(?<=gs)):/+[^/:?\s]*:[^@\s]*(?:@[^/@?\s]*)*@")
 
 
 @dataclass(frozen=True, repr=False)
@@ -80,8 +79,3 @@ def with_keys_of(lender: str, location: str) -> str:
     known, uri = Uri.parse(lender), Uri.parse(location)
     is_alike = (known.scheme, known.query) == (uri.scheme, uri.query)
     return replace(uri, keys=known.keys).text if is_alike and not uri.keys else location
-
-
-def scrubbed(message: str) -> str:
-    """For a message that may quote a URI which was typed in the wrong place."""
-    return _KEYS_IN_TEXT.sub("://", message)

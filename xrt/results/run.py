@@ -9,6 +9,7 @@ from typing import Any
 import pyarrow as pa
 
 from xrt.errors import InputError
+from xrt.redaction import shown_variables
 from xrt.results import layout
 from xrt.results.folder import Folder
 from xrt.results.locations import child, split, without_keys
@@ -29,8 +30,10 @@ class Run:
     def __init__(self, folder: Folder, manifest: dict[str, Any]) -> None:
         self._folder = folder
         self.out: str = folder.location
-        self.status: str = manifest["status"]
+        self._stated: str = manifest["status"]
         self.config: dict[str, Any] = manifest["config"]
+        if isinstance(out := self.config.get("out"), str):
+            self.config["out"] = without_keys(out)  # An older run stored it as it was typed.
         self.versions: dict[str, str] = manifest["versions"]
         # These stay unset until the hosts have been reserved, and have confirmed their platform.
         self.pod: dict[str, Any] | None = manifest.get("pod")
@@ -43,6 +46,14 @@ class Run:
         self._started_in: str | None = manifest.get("working_directory")
         self._contents: dict[str, Any] = manifest.get("contents") or {"cases": 0, "parts": []}
         self._case_parts = layout.list_parts(folder, "cases")
+
+    @cached_property
+    def status(self) -> str:
+        """Whatever run.json says, a run has not passed unless its stored cases have."""
+        if self._stated != "passed":
+            return self._stated
+        held = {status for case in self._committed.values() for status in case["status"].to_pylist()}
+        return "failed" if "failed" in held else "incomplete" if "error" in held else "passed"
 
     @property
     def passed(self) -> bool:
@@ -58,7 +69,12 @@ class Run:
 
     @cached_property
     def hosts(self) -> pa.Table:
-        return self._read("hosts")
+        """Older runs hold their flags' secrets, which no report or comparison may pass on."""
+        hosts = self._read("hosts")
+        stored = hosts["flags"].to_pylist()
+        shown = {at: at and json.dumps(shown_variables(json.loads(at))) for at in set(stored)}
+        column = pa.array([shown[at] for at in stored], pa.string())
+        return hosts.set_column(hosts.column_names.index("flags"), "flags", column)
 
     @cached_property
     def devices(self) -> pa.Table:

@@ -7,7 +7,7 @@ import json
 import time
 import uuid
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from datetime import UTC, datetime
 from typing import Any, Self
@@ -61,11 +61,11 @@ class RunStore:
             _refuse_taken(folder)
             store = cls(folder)
             with store._closed_on_error():
-                _refuse_taken(folder)  # Again, now that no other driver can get in.
-                store._stake()
+                store._stake(lambda: _refuse_taken(folder))
                 folder.remove_drafts()
                 begun = {"format_version": FORMAT_VERSION, "status": "incomplete", "started": _now()}
                 begun["id"] = uuid.uuid4().hex
+                store._claim.check()
                 store._write_manifest(begun | manifest)
                 store._lay_out()
         return store
@@ -93,7 +93,11 @@ class RunStore:
         self._claim.release()
 
     def load(self) -> Run:
-        return read_run(self._folder)
+        run = read_run(self._folder)
+        run.status = self.manifest[
+            "status"
+        ]  # It stands, even if the store is lost before the cases are read.
+        return run
 
     def describe(self, **facts: Any) -> None:
         """Adds to run.json."""
@@ -102,12 +106,16 @@ class RunStore:
 
     def finish(self, status: str) -> None:
         with self._writing():
-            if self.is_resumed:
+            if self._claim.number:
                 self._sweep()  # The driver before may have begun a commit before it saw this one.
+            # A resumed pipeline that passes has taken a path on which those errors do not lie.
+            stale, self.to_redo = (self.to_redo, {}) if status == "passed" else ({}, self.to_redo)
             # A resume adds to these and takes nothing away, so a reader can tell what was lost since.
             held = [f"{table}/{at}" for table, parts in self._run_parts.items() for at in sorted(parts)]
             contents = {"cases": len(self.cases) + len(self.to_redo), "parts": held}
             self._write_manifest({"status": status, "finished": _now(), "contents": contents})
+            if stale:
+                self._sweep()
 
     def next_attempt(self) -> None:
         self.attempt += 1
@@ -176,8 +184,8 @@ class RunStore:
             if self._made_folder and not self._folder.list():
                 self._folder.remove()
 
-    def _stake(self) -> None:
-        self._claim.stake()
+    def _stake(self, refuse_taken: Callable[[], None] | None = None) -> None:
+        self._claim.stake(refuse_taken)
         self._folder.put_to_use(self._claim.check)
         self._numbers = itertools.count(self._claim.number * _PARTS_A_DRIVER)
 

@@ -6,6 +6,8 @@ from typing import Any
 
 import pyarrow as pa
 
+from xrt.redaction import redacted
+
 FORMAT_VERSION = 1
 
 _TEXT, _INT, _LONG, _REAL = pa.string(), pa.int32(), pa.int64(), pa.float64()
@@ -104,6 +106,8 @@ SCHEMAS = {
     ),
     "events": _schema(time=_REAL, host=_INT, name=_TEXT, seconds=_REAL, case_id=_TEXT, stage=_TEXT),
 }
+# These can quote an error or a log.
+_QUOTING = frozenset({"message", "reason", "detail", "ran"})
 # A part may lack these, since runs of this format version were stored before them.
 ADDED_LATER = frozenset({"digest", "clock_offset_seconds", "clock_error_seconds", "input_shapes"})
 
@@ -125,7 +129,12 @@ class Finding:
 
 def make_table(name: str, rows: Iterable[Mapping[str, Any]], **shared: Any) -> pa.Table:
     """`shared` holds the columns that are the same in every row. Columns left out are null."""
-    return pa.Table.from_pylist([{**shared, **row} for row in rows], schema=SCHEMAS[name])
+    whole = [{**shared, **row} for row in rows]
+    for column in _QUOTING.intersection(SCHEMAS[name].names):
+        clean = {text: redacted(text) for text in {row.get(column) for row in whole} if text}
+        for row in whole if clean else ():
+            row[column] = clean.get(row.get(column), row.get(column))
+    return pa.Table.from_pylist(whole, schema=SCHEMAS[name])
 
 
 def to_ipc(table: pa.Table) -> bytes:

@@ -104,6 +104,11 @@ def settle(params: LlamaDecode) -> LlamaDecode:
     return params
 
 
+def refuse_changes(params: LlamaDecode, size: GroupSize) -> None:
+    if params.model not in PRESETS:
+        source.pin(params.model)
+
+
 def _mesh(split: llama.Split, group: Group) -> Mesh:
     return Mesh(group.mesh.devices.reshape(split.mesh_shape), llama.AXES)
 
@@ -242,5 +247,6 @@ KIND = StageKind(
     run,
     programs,
     settle=settle,
+    refuse_changes=refuse_changes,
     load=Load(("batch",), is_for_each_device=False),
 )

@@ -208,6 +208,11 @@ def footprint(params: Resnet50, group: GroupSize) -> Footprint:
     return Footprint(per_device=3 * model + activations, per_host=2 * model + reference)
 
 
+def refuse_changes(params: Resnet50, size: GroupSize) -> None:
+    if params.weights != _GENERATED:
+        source.pin(params.weights)
+
+
 KIND = StageKind(
     "resnet50",
     "A training step of ResNet-50, over all devices",
@@ -216,4 +221,5 @@ KIND = StageKind(
     run,
     lambda params, group, seed: map(Planned, _programs(params, group, seed)),
     load=Load(("batch",)),
+    refuse_changes=refuse_changes,
 )

@@ -8,16 +8,17 @@ import functools
 import hashlib
 import importlib
 import json
-import os
 import re
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from xrt.stages.stamps import Stamp
+
 _HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+")
 _PINNED = re.compile(r"(.+)@([\w.-]+)")
 _WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
-_SAMPLE_BYTES, _SAMPLES = 2**16, 64
 
 
 def optional(module: str) -> Any:
@@ -116,14 +117,7 @@ def _pin_on_hub(name: str, revision: str) -> Source:
 
 
 def _digest(folder: Source) -> str:
-    """Of evenly spaced samples, since reading many gigabytes would hold up every plan and every host."""
     extras = [found for name in ("config.json", "tokenizer.json") if (found := folder._find(name))]
-    digest = hashlib.sha256()
-    for path in [*folder.weight_files(), *extras]:
-        with path.open("rb") as file:
-            size = os.fstat(file.fileno()).st_size
-            digest.update(str(size).encode())
-            for start in range(0, size, max(_SAMPLE_BYTES, size // _SAMPLES)):
-                file.seek(start)
-                digest.update(file.read(_SAMPLE_BYTES))
-    return digest.hexdigest()[:16]
+    with ThreadPoolExecutor() as threads:
+        stamps = list(threads.map(Stamp.of, [*folder.weight_files(), *extras]))
+    return hashlib.sha256(" ".join(str(stamp.digest) for stamp in stamps).encode()).hexdigest()[:16]

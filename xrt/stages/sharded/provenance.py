@@ -20,27 +20,12 @@ from xrt.stages.sharded.bits import raw
 from xrt.stages.sharded.bound import Bound
 from xrt.stages.sharded.files import files_of
 from xrt.stages.sharded.target import TargetError, code_files, is_library
+from xrt.stages.stamps import Stamp
 
 # A target may map a whole corpus to take a few rows. Those rows are in the id, as inputs or constants.
 _LARGEST_READ_BYTES = 64 * 2**20
 _SYSTEM = ("/dev/", "/etc/", "/proc/", "/run/", "/sys/")
 _recordings: list[list[Path]] = []
-
-
-@dataclass(frozen=True)
-class Stamp:
-    path: Path
-    state: tuple[int, ...]
-    digest: str | None
-
-    @property
-    def has_changed(self) -> bool:
-        """A file that was written again with the same bytes has not."""
-        try:
-            state = _state(self.path)
-            return state != self.state and (not self.digest or _file_digest(self.path, state) != self.digest)
-        except OSError:
-            return True
 
 
 @dataclass(frozen=True)
@@ -68,8 +53,8 @@ def provenance_of(target: str, bound: Bound, read: Iterable[Path]) -> Provenance
     """`read` has the files that the target opened itself."""
     parts = {path: files_of(path) for path in paths_of(bound).values()}
     whole = [*code_files(target), *(part for own in parts.values() for part in own)]
-    stamps = [_stamp(path, is_digested=True) for path in whole] + [
-        _stamp(path, is_digested=path.stat().st_size <= _LARGEST_READ_BYTES)
+    stamps = [Stamp.of(path) for path in whole] + [
+        Stamp.of(path, is_digested=path.stat().st_size <= _LARGEST_READ_BYTES)
         for path in dict.fromkeys(read)
         if path.is_file() and path not in whole
     ]
@@ -119,22 +104,6 @@ def _is_users_doing() -> bool:
             return False
         frame = frame.f_back
     return frame is not None
-
-
-def _state(path: Path) -> tuple[int, ...]:
-    found = path.stat()
-    return found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns
-
-
-def _stamp(path: Path, *, is_digested: bool) -> Stamp:
-    state = _state(path)
-    return Stamp(path, state, _file_digest(path, state) if is_digested else None)
-
-
-@functools.cache
-def _file_digest(path: Path, state: tuple[int, ...]) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def _array_digest(values: np.ndarray) -> str:

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import importlib
 import inspect
+import os
 import re
 import site
 import sys
@@ -74,7 +75,7 @@ def own_settings(target: str) -> Iterator[None]:
 def find(target: str) -> Any:
     """Looks in the working directory first, as `python -m` does."""
     module_name, _, name = target.partition(":")
-    if str(Path.cwd()) not in sys.path:
+    if sys.path[:1] != [str(Path.cwd())]:
         sys.path.insert(0, str(Path.cwd()))
     with users_code(f"importing {module_name}"):
         try:
@@ -86,6 +87,9 @@ def find(target: str) -> Any:
                 f"there is no module {module_name} in the working directory or on the Python path; "
                 "a Ray job needs --working-dir"
             ) from None
+    own = Path(f"{module_name}.py")
+    if own.is_file() and not own.samefile(getattr(module, "__file__", None) or os.devnull):
+        raise TargetError(f"Python has already imported another module as {module_name}; rename {own}")
     if not hasattr(module, name):
         functions = [item for item, value in vars(module).items() if inspect.isfunction(value)]
         why = unknown("function", name, functions) if functions else f"no function {name}"

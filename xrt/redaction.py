@@ -1,0 +1,68 @@
+"""Keeps secrets out of what is printed and stored, since runs get shared."""
+
+import hashlib
+import os
+import re
+from collections.abc import Mapping
+
+HIDDEN = "<hidden>"
+_SHORTEST_SECRET = 8  # A shorter value would be found inside ordinary words.
+_SECRET_NAME = re.compile(
+    r"(TOKEN|SECRET|PASSWORD|PASSWD|PASSPHRASE|CREDENTIAL|CRED|COOKIE|APIKEY|SIGNATURE)S?(\b|_)"
+    r"|(\b|_)(KEY|AUTH|PASS|PAT|DSN)(\b|_)",
+    re.IGNORECASE,
+)
+_OF_THE_RUNTIME = re.compile(r"(XLA|LIBTPU|TPU|JAX|MEGASCALE|TF|NCCL|GLOO|OMP|MALLOC|GLIBC)_")
+_PLAIN_VALUE = re.compile(rf"[-+.,\d]{{,14}}|[A-Za-z]{{,{_SHORTEST_SECRET - 1}}}|{HIDDEN[:-1]}( \w+)?>")
+_SWITCH = re.compile(r"\d{,3}|true|false|auto", re.IGNORECASE)
+# A secret key often holds a slash, and pathlib drops one of a URI's two.
+_URI_KEYS = re.compile(r"(?:(?<=s3)|(?<=gs)):/+[^/:?\s]*:[^@\s]*(?:@[^/@?\s]*)*@|://[^/?\s]*:[^/?\s]*@")
+_ASSIGNMENT = re.compile(r"((?:--|[?&])[\w-]+=|\b[A-Z][A-Z0-9_]+(?:=|: +))([^\s&]+)")
+_given: set[str] = set()
+
+
+def remember(variables: Mapping[str, str]) -> None:
+    """For variables that are not in this process's environment, whose secrets a host's error may quote."""
+    _given.update(_secrets_among(variables))
+
+
+def shown_variables(variables: Mapping[str, str]) -> dict[str, str]:
+    return {name: _shown(name, value) for name, value in variables.items()}
+
+
+def _shown(name: str, value: str) -> str:
+    """A secret may be renewed, so nothing of it is kept. What only might be one can still be compared."""
+    if _SECRET_NAME.search(name) and not _SWITCH.fullmatch(value):
+        return HIDDEN
+    if _OF_THE_RUNTIME.match(name) or _PLAIN_VALUE.fullmatch(value):
+        return without_assigned_secrets(value)
+    slow = hashlib.scrypt(os.fsencode(value), salt=name.encode(), n=2**13, r=8, p=1, dklen=3)
+    return f"{HIDDEN[:-1]} {slow.hex()}>"
+
+
+def without_assigned_secrets(text: str) -> str:
+    """For a line of a config or of flags."""
+
+    def hide(found: re.Match[str]) -> str:
+        is_secret = _SECRET_NAME.search(found[1]) and not _SWITCH.fullmatch(found[2])
+        return f"{found[1]}{HIDDEN}" if is_secret else found[0]
+
+    return _ASSIGNMENT.sub(hide, _URI_KEYS.sub("://", text))
+
+
+def redacted(message: str) -> str:
+    """For text that xrt did not write all of, such as a traceback, or a URI in the wrong place."""
+    for secret in sorted(_given | _secrets_among(os.environ), key=len, reverse=True):
+        message = message.replace(secret, HIDDEN)
+    return _URI_KEYS.sub("://", message)
+
+
+def _secrets_among(variables: Mapping[str, str]) -> set[str]:
+    """The path of a file of keys is none."""
+    return {
+        value
+        for name in variables
+        if _SECRET_NAME.search(name)
+        and len(value := variables[name]) >= _SHORTEST_SECRET
+        and not os.path.exists(value)  # noqa: PTH110 - pathlib raises for a long name.
+    }
