@@ -4,6 +4,7 @@ import json
 import re
 import sys
 
+import graphs
 import numpy as np
 import psutil
 import pyarrow as pa
@@ -159,6 +160,13 @@ def test_the_static_backends_reach_the_hosts(pod):
     assert on_host(pod[0], 2, lambda: xrt.get_dispatcher().static_backends) == ("device",)
 
 
+def test_hosts_whose_fallbacks_differ_all_refuse_to_replicate_the_result(pod):
+    for refusals, agreed in on_hosts(pod[0], graphs.refusals_of_hosts_that_differ):
+        assert (len(refusals), agreed) == (2, True)
+        for refusal in refusals:
+            assert re.search("shifted .*gave another result on process 2 than on process 0", refusal)
+
+
 def test_a_host_whose_fallback_has_another_constant_is_named(flow, tmp_path):
     run(flow, "differing_host_constant")
     assert xrt.load_run(tmp_path).findings.select(["kind", "host"]).to_pylist() == [
@@ -194,10 +202,8 @@ def test_a_host_computes_the_reference_that_the_driver_may_not_hold(flow, tmp_pa
     monkeypatch.setattr(supplying, "DRIVER_BYTES", 0)
     np.save("a.npy", targets.ROWS)
     result = run(flow, "from_a_file_by_hand")
-    assert (result.passed, column(result.outputs, "reference")) == (
-        True,
-        ["the target on one CPU device on host 0"],
-    )
+    (reference,) = column(result.outputs, "reference")  # On whichever host found the most memory free.
+    assert (result.passed, reference[:-1]) == (True, "the target on one CPU device on host ")
     assert not run(flow, "reference_ends_its_process").passed
     assert "ended with status 7" in messages(tmp_path)[0]
 
@@ -205,7 +211,7 @@ def test_a_host_computes_the_reference_that_the_driver_may_not_hold(flow, tmp_pa
 def test_a_host_ends_its_helper_before_the_case(pod, flow, monkeypatch):
     monkeypatch.setattr(supplying, "DRIVER_BYTES", 0)
     assert not run(flow, "negated_when_sharded").passed
-    assert on_host(pod[0], 0, lambda: len(psutil.Process().children())) == 0
+    assert on_hosts(pod[0], lambda: len(psutil.Process().children())) == [0, 0, 0]
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ from xrt.orchestrator.offline import compile_cases
 from xrt.orchestrator.pipelines import find_pipeline, refuse_shadows
 from xrt.orchestrator.plan import configured_cases, known_shape, resolve_stages, why_idle
 from xrt.pod.subsets import PodShape
-from xrt.stages.case import KINDS, Case
+from xrt.stages.case import KINDS, Case, target_of
 from xrt.stages.sharded.rehearsal import rehearsals
 
 
@@ -45,6 +45,7 @@ def _describe(config: Config, compiling: Callable[[str], None] | None) -> dict[s
         unmet = unmet_need(config, case, sizes[case.hosts])
         size = unmet.size if unmet else sizes[case.hosts]
         need = KINDS[case.kind].footprint(case.typed_params(), size)
+        skip = why_idle(case, size) or why_too_large_for_device(need, device_bytes)
         return {
             "id": case.id,
             "stage": case.stage,
@@ -53,7 +54,7 @@ def _describe(config: Config, compiling: Callable[[str], None] | None) -> dict[s
             "params": case.params,
             "device_memory_bytes": need.per_device,
             "host_memory_bytes": need.per_host,
-            "skip": why_idle(case, size) or why_too_large_for_device(need, device_bytes),
+            "skip": f"{skip}, which fails the run" if skip and target_of(case.kind, case.params) else skip,
             "needs": unmet and unmet.what,
         }
 

@@ -61,7 +61,9 @@ class ComputationClient(Execution):
     def _move_by_program(self, data: Data, wanted: ArrayType) -> Data:
         if not math.prod(wanted.shape):
             empty = np.empty(wanted.shape, wanted.dtype)
-            return self._joined(self._split(self.transfer_to_device(empty, wanted.sharding).storage), wanted)
+            return self._joined(
+                self._split(self.transfer_to_device(empty, wanted.sharding, compare=False).storage), wanted
+            )
         # Collectives read and write the devices' own memory.
         have, want = _in_device_memory(data.type), _in_device_memory(wanted)
         for program in moves.programs(have, want):  # Also on hosts that have no part in it.

@@ -4,10 +4,11 @@ import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 from jax.sharding import Sharding
 
-from xrt.runtime import shardings
+from xrt.runtime import shardings, unstable
 from xrt.runtime.data import ArrayType, Data, array_type, device_dtype, interned, written
 from xrt.runtime.dynamic import Bounded
 from xrt.runtime.errors import ArgumentError, HandleError
@@ -47,6 +48,13 @@ def _layout(
     held = shardings.local_placement(shape, sharding)
     cuts = [(device, shardings.slices(index)) for device, index in held.items()]
     return interned(ArrayType(shape, dtype, sharding)), cuts
+
+
+def put_each(shards: Mapping[Device, np.ndarray], wanted: ArrayType, *, copy: bool) -> list[jax.Array]:
+    return [
+        unstable.put({device: shard}, shard.shape, wanted.shard_on(device).sharding, copy=copy)
+        for device, shard in shards.items()
+    ]
 
 
 def unpadded(array: np.ndarray, data: Data) -> np.ndarray:

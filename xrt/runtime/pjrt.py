@@ -8,10 +8,11 @@ import numpy as np
 from xrt.runtime import unstable
 from xrt.runtime.client import ComputationClient
 from xrt.runtime.data import ArrayType
+from xrt.runtime.host_arrays import put_each
 from xrt.runtime.launch import Call
 from xrt.runtime.program import Program
 from xrt.runtime.serialization import may_lack_code
-from xrt.runtime.transfers import assembled, put_each
+from xrt.runtime.transfers import assembled
 from xrt.runtime.unstable import Device, LoadedExecutable
 
 

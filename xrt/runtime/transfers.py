@@ -11,6 +11,7 @@ from jax.sharding import Sharding
 
 from xrt.runtime import memory, shardings, unstable
 from xrt.runtime.activity import ON_DEVICES, counts_as
+from xrt.runtime.copies import compare_copies
 from xrt.runtime.data import ArrayType, Data, array_type, check_live, device_dtype, interned
 from xrt.runtime.dynamic import Bounded
 from xrt.runtime.errors import ArgumentError
@@ -31,17 +32,29 @@ class Transfers(ABC):
         self.metrics = Metrics(self.name)
 
     def transfer_to_device(
-        self, array: Any, target: Device | Sharding | Bounded, semantics: Semantics = "copy"
+        self,
+        array: Any,
+        target: Device | Sharding | Bounded,
+        semantics: Semantics = "copy",
+        *,
+        compare: bool = True,
     ) -> Data:
         """Puts this host's parts of a whole array on its devices, and returns when they are there."""
         check_semantics(semantics)
         given = as_array("array", array)
-        return self._counted_upload(*local_parts("array", given, target), semantics, [given])
+        shards, wanted = local_parts("array", given, target)
+        if compare:
+            compare_copies({"array": (shards, wanted)}, wanted.sharding)
+        return self._counted_upload(shards, wanted, semantics, [given])
 
-    def transfer_many_to_device(self, arrays: Sequence[Any], target: Device | Sharding) -> list[Data]:
+    def transfer_many_to_device(
+        self, arrays: Sequence[Any], target: Device | Sharding, *, compare: bool = True
+    ) -> list[Data]:
         """Copies like `transfer_to_device`, but starts every transfer before it waits for any."""
         named = {f"arrays[{at}]": array for at, array in enumerate(as_list("arrays", arrays))}
         planned = [local_parts(name, as_array(name, array), target) for name, array in named.items()]
+        if compare and planned:
+            compare_copies(dict(zip(named, planned, strict=True)), planned[0][1].sharding)
         began = perf_counter()
         handles = [
             Data.over(self._upload(shards, wanted, copy=True), wanted, self.metrics.ticket)
@@ -260,13 +273,6 @@ class Transfers(ABC):
         for index, buffer in started.items():
             whole[shardings.slices(index)] = np.asarray(buffer)
         return whole
-
-
-def put_each(shards: Mapping[Device, np.ndarray], wanted: ArrayType, *, copy: bool) -> list[jax.Array]:
-    return [
-        unstable.put({device: shard}, shard.shape, wanted.shard_on(device).sharding, copy=copy)
-        for device, shard in shards.items()
-    ]
 
 
 def assembled(buffers: Sequence[jax.Array], wanted: ArrayType) -> jax.Array:

@@ -157,7 +157,7 @@ class Decoding:
         self._weights = list(placed.values())
         self._prefill, self._step, self._full = map(bench.compile, _programs(params, bench.group))
         self.prompt = bench.client.transfer_to_device(
-            _prompt(params, bench.seed), self._prefill.inputs[-1].sharding
+            _prompt(params, bench.seed), self._prefill.inputs[-1].sharding, compare=False
         )
         self._state: list[Data] = []
 

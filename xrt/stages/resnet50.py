@@ -101,7 +101,9 @@ class Training:
         origin = bench.seed if params.weights == _GENERATED else source.pin(params.weights)
         self.weights = weights.place(bench.client, resnet.tensors(), group.mesh, np.float32, origin)
         self._velocity = [
-            bench.client.transfer_to_device(np.zeros(data.shape, data.dtype), group.sharding(()))
+            bench.client.transfer_to_device(
+                np.zeros(data.shape, data.dtype), group.sharding(()), compare=False
+            )
             for data in self.weights.values()
         ]
         self.distinct = _distinct(params.batch, group.size)

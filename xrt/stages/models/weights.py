@@ -105,9 +105,11 @@ def _generate(
         if not tensor.spec:  # Never sharded, so small: the host makes it sooner than a compile would.
             normal = np.random.default_rng(salt).standard_normal(tensor.shape, np.float32)
             return client.transfer_to_device(
-                (tensor.mean + tensor.deviation * normal).astype(dtype), everywhere
+                (tensor.mean + tensor.deviation * normal).astype(dtype), everywhere, compare=False
             )
-        return client.execute_replicated(generator(tensor), [client.transfer_to_device(salt, everywhere)])[0]
+        return client.execute_replicated(
+            generator(tensor), [client.transfer_to_device(salt, everywhere, compare=False)]
+        )[0]
 
     return dict(zip(tensors, map(generated, tensors.values(), salts(seed, len(tensors))), strict=True))
 

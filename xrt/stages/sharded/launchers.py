@@ -84,7 +84,7 @@ class Split:
             outputs = [
                 dispatcher.devices.placed(output, sharding)
                 if isinstance(output, Data)
-                else bench.client.transfer_to_device(output, sharding)
+                else bench.client.transfer_to_device(output, sharding, compare=False)
                 for output, sharding in zip(executor(*inputs), self._outputs, strict=True)
             ]
             bench.client.wait(outputs[1:])  # The loop waits for the first alone.

@@ -122,7 +122,7 @@ class OtherMesh:
         keys = [(number, part) for number, own in enumerate(holders) for part in own]
 
         def run(*dials: Any) -> list[np.ndarray]:
-            given = [client.transfer_to_device(np.asarray(dial), everywhere) for dial in dials]
+            given = [client.transfer_to_device(np.asarray(dial), everywhere, compare=False) for dial in dials]
             shards = list(map(client.get_shards, client.execute_replicated(executable, [*given, *inputs])))
             return [
                 client.transfer_from_device(shards[number][holders[number][part]]) for number, part in keys

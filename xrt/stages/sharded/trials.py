@@ -93,7 +93,7 @@ class Journey:
     def run(self, bench: Bench, exam: Exam) -> None:
         agree(bench.group, {"the values of the input": f"digest {digest(raw(self.values))}"})
         first, *later = self.route
-        data = bench.client.transfer_to_device(self.values, first)
+        data = bench.client.transfer_to_device(self.values, first, compare=False)
         held = [Result("the input", data, parts_of(self.values, first))]
         for number, stop in enumerate(later, start=1):
             if not exam.inputs_hold(held[-1:]):
