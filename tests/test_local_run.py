@@ -128,17 +128,10 @@ def test_names_stay_apart_and_secrets_stay_out_with_a_bench_py_of_the_users(tmp_
     (tmp_path / "mine.yaml").write_text(f"HF_TOKEN: {token}")
     stages = {name: {"kind": "memory", "op": "copy", "size": 1024, "runs": 1} for name in names[:2]}
     stages |= {names[2]: {"kind": "function", "target": "bench:build"}}
-    # As in a Ray job, the working directory is on the path from the start.
-    command = [
-        *XRT,
-        "run",
-        "smoke",
-        f"stages={json.dumps(stages)}",
-        "pod.flags=mine.yaml",
-        "trace=true",
-        "out=run",
-    ]
-    ended = support.finish(command, cwd=tmp_path)
+    given = f"stages={json.dumps(stages)}", "pod.flags=mine.yaml", "trace=true", "out=run"
+    # As in a Ray job, the working directory is on the path from the start, behind the script's folder.
+    env = {**os.environ, "PYTHONPATH": os.pathsep.join([str(tmp_path), str(ROOT)])}
+    ended = support.finish([sys.executable, ROOT / "pipelines" / "bench.py", *given], cwd=tmp_path, env=env)
     assert ended.returncode == 1, ended.stderr
 
     run, printed = xrt.load_run(tmp_path / "run"), ended.stdout + ended.stderr
