@@ -8,6 +8,8 @@ import numpy as np
 from jax import lax
 
 import xrt
+from xrt.dispatch.dispatcher import Dispatcher
+from xrt.dispatch.table import Table
 
 MATRIX = np.random.default_rng(0).uniform(-1, 1, (4, 4)).astype(np.float32)
 
@@ -24,6 +26,10 @@ def flipped(x):
 
 def around_a_fallback(x):
     return flipped(x * 2) * 3
+
+
+def head(x, rate, count, how):
+    return getattr(x[:count] * rate, how)()
 
 
 def in_scan(x, reverse=False):
@@ -87,3 +93,26 @@ def random_function(seed):
         return values[-3:]
 
     return function
+
+
+def refusals_of_hosts_that_differ():
+    """Runs on every host of a job. The last host's results differ."""
+    everywhere = jax.NamedSharding(jax.make_mesh((jax.device_count(),), ("x",)), jax.P())
+    x, dispatcher = (
+        xrt.get_client().transfer_to_device(MATRIX, everywhere),
+        Dispatcher(xrt.get_client(), Table()),
+    )
+
+    def shifted(x):
+        return x + (jax.process_index() == jax.process_count() - 1)
+
+    dispatcher.table.register("shifted(x)", host=shifted)
+    refusals = []
+    for call in (xrt.compile(xrt.host_op(shifted)), dispatcher.ops.shifted):
+        try:
+            call(x)
+        except xrt.ProgramError as error:
+            refusals.append(str(error))
+    with jax.set_mesh(everywhere.mesh):
+        agreed = xrt.get_client().transfer_from_device(xrt.compile(flipped)(x))
+    return refusals, np.array_equal(agreed, MATRIX[::-1])

@@ -118,7 +118,7 @@ def test_one_handle_however_deep_takes_the_call_to_the_devices(dispatcher):
     handle, before = put(MATRIX), CLIENT.metrics.snapshot()
     result = dispatcher.ops.total([MATRIX, {"deep": (handle, 2)}])
     moved = CLIENT.metrics.since(before)
-    assert (result.sharding, moved["bytes_in"], moved["fallbacks"]) == (handle.sharding, 64, 0)
+    assert (result.sharding, moved["bytes_in"], moved["fallbacks"]) == (handle.sharding, 64 + 4, 0)
     np.testing.assert_array_equal(fetched(result), MATRIX + MATRIX + 2)
     np.testing.assert_array_equal(dispatcher.ops.total([MATRIX, {"deep": MATRIX}]), MATRIX * 2, strict=True)
 

@@ -6,6 +6,9 @@ import shlex
 import pytest
 from support import ROOT, XRT, documented, finish
 
+import xrt
+from xrt.orchestrator.explaining import explain_named
+
 
 @pytest.fixture(scope="module")
 def explain(processes, tmp_path_factory):
@@ -46,3 +49,15 @@ def test_a_target_is_explained_on_its_mesh(explain):
 def test_bad_input_exits_2(explain, arguments, expected):
     ended = explain(*arguments)
     assert (ended.returncode, expected in ended.stderr, "xrt/graph" in ended.stderr) == (2, True, False)
+
+
+def test_an_argument_can_be_a_number_or_static():
+    def explained(*arguments):
+        return explain_named("graphs:head", ["float32[4]", "0.5", *arguments], "4", "tpu", None)
+
+    (partition,) = explained("static:2", "static:'sum'").partitions
+    assert (partition.inputs, partition.ops[-1]) == (["float32[4]", "float32[]"], "reduce_sum")
+    with pytest.raises(xrt.InputError, match=r"\(count\).*\nHere, write static: before its value"):
+        explained("2", "static:'sum'")
+    with pytest.raises(xrt.InputError, match="or a Python literal such as static:3"):
+        explained("static:2", "static:sum")

@@ -150,11 +150,11 @@ def test_a_returned_host_value(run):
     assert not np.shares_memory(found[1], MATRIX)
 
 
-def test_arguments_that_are_no_arrays_are_compiled_in():
+def test_static_arguments_are_compiled_in():
     def function(x, count, how, scale=None, *, offset):
         return getattr(jnp, how)(flipped(x)[:count] * (scale or 1), 0) + offset
 
-    compiled = xrt.compile(function)
+    compiled = xrt.compile(function, static_argnums=(1, 2, 3))
     for args in [(2, "sum"), (3, "sum"), (3, "max", 0.5), (3, "max", 2)]:
         expected = jax.jit(function, static_argnums=(1, 2, 3))(X, *args, offset=np.float32(1))
         assert_equal(compiled(X, *args, offset=np.float32(1)), expected)
@@ -274,7 +274,7 @@ def test_effects_keep_their_order_and_run_without_a_reader(run, capsys):
     printed = capsys.readouterr().out.splitlines()
     assert printed[:5] == [f"first {MATRIX.sum() * 4:.2f}", f"second {MATRIX[0, 0]:.2f}", "0", "1", "last"]
     assert sorted(printed[5:]) == sorted(printed[:5]), "jit orders only effects of one kind"
-    assert moved["fallbacks"] == 7
+    assert moved["fallbacks"] == 8
 
 
 def test_what_a_loop_only_reads_crosses_once():
@@ -349,7 +349,7 @@ def test_no_result_shares_memory_with_an_argument_or_another():
 
 def test_a_method_can_be_compiled():
     class Model:
-        step = xrt.compile(lambda self, x: around_a_fallback(x))
+        step = xrt.compile(lambda self, x: around_a_fallback(x), static_argnums=0)
 
     assert_equal(Model().step(X), MATRIX[::-1] * 6)
 
@@ -413,7 +413,7 @@ def across_a_ref(x):
         (lambda: jax.grad(lambda x: xrt.compile(lambda: x.sum())())(X), "outermost"),
         (lambda: xrt.compile(jnp.sin)(jax.ShapeDtypeStruct((), np.float32)), "which only explain takes"),
         (lambda: xrt.compile(jnp.sin)(np.array(["a"])), "argument 0 .* has dtype <U1"),
-        (lambda: xrt.compile(lambda x, names: x)(X, {"a"}), "a set is compiled in, so it must be hashable"),
+        (lambda: xrt.compile(lambda x, names: x)(X, {"a"}), r"\(names\) is a set, .* Make it hashable"),
     ],
 )
 def test_bad_input_is_named(call, expected):
@@ -424,3 +424,52 @@ def test_bad_input_is_named(call, expected):
 def test_an_error_in_a_host_op_is_the_users_own():
     with pytest.raises(ZeroDivisionError):
         xrt.compile(xrt.host_op(lambda x: 1 / 0))(X)
+
+
+@pytest.mark.parametrize("mode", ["fused", "op_by_op"])
+def test_a_host_op_runs_in_order_and_without_a_reader(mode):
+    saved = []
+    save = xrt.host_op(lambda x, name: saved.append(name) or x)
+
+    def function(x):
+        late = save(flipped(x * 2) * 2, "first")
+        lax.scan(lambda _, row: (None, save(row, "row")), None, x[:2])
+        xrt.host_op(lambda x: 1 / 0, ordered=False)(x)
+        return late + save(x, "last")
+
+    assert_equal(xrt.compile(function, mode=mode)(X), MATRIX[::-1] * 4 + MATRIX)
+    assert saved == ["first", "row", "row", "last"]
+
+
+def test_a_host_op_with_no_result_runs_under_jit_too():
+    saved = []
+    jax.jit(xrt.host_op(lambda x: saved.append(x.shape), result=()))(X)
+    jax.effects_barrier()
+    assert saved == [(4, 4)]
+
+
+@pytest.mark.parametrize(
+    ("function", "result", "expected"),
+    [
+        (
+            lambda x: (x - 1, x + 1),
+            lambda x: {"low": x, "high": x},
+            r"returned .*\(\*, \*\).*expected .*'high'",
+        ),
+        (lambda x: x.astype(np.int64) << 40, None, "has 1099511627776, which int32 cannot hold"),
+        (lambda x: np.ma.masked_equal(x, 1), None, "has a mask"),
+    ],
+)
+def test_a_host_ops_result_is_not_bent_to_fit(function, result, expected):
+    with pytest.raises(xrt.ArgumentError, match=expected):
+        xrt.compile(xrt.host_op(function, result=result))(np.int32([1]))
+
+
+def test_the_host_gives_each_zero_the_sign_that_the_devices_do():
+    def function(x, y):
+        both = jnp.stack([x, y])
+        return lax.max(x, y), lax.min(x, y), both.max(0), lax.max(x[0], y[0])
+
+    zeros = np.float32([[0.0, -0.0, 0.0, -0.0, 1], [-0.0, 0.0, 0.0, -0.0, -1]])
+    found = xrt.compile(lambda *given: function(*xrt.to_host(given)))(*zeros)
+    assert [at.tobytes() for at in found] == [np.asarray(at).tobytes() for at in jax.jit(function)(*zeros)]

@@ -1,33 +1,45 @@
 """Parts a call's arrays from its other arguments, which are compiled in."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from xrt.runtime.errors import ArgumentError
+
+NUMBERS = (int, float, complex)  # Python's own, which are traced as weakly typed scalars.
 
 
 class Arrays:
     """The leaves of `arguments` that are of those `kinds`."""
 
     def __init__(self, arguments: Sequence[Any], kinds: tuple[type, ...]) -> None:
-        leaves, self._tree = jax.tree.flatten(arguments)
-        self.found: list[Any] = [leaf for leaf in leaves if isinstance(leaf, kinds)]
-        self._others = [None if isinstance(leaf, kinds) else leaf for leaf in leaves]  # No leaf is None.
+        self.tree: Any
+        self.leaves, self.tree = jax.tree.flatten(arguments)
+        self.found: list[Any] = [leaf for leaf in self.leaves if isinstance(leaf, kinds)]
+        self.others = [None if isinstance(at, kinds) else at for at in self.leaves]  # No leaf is None.
 
     @property
-    def key(self) -> Hashable:
-        return self._tree, *[other if other is None else frozen(other) for other in self._others]
+    def metadata(self) -> tuple[Any, ...]:
+        """The keys of dicts and the static fields of other nodes, which `tree` compares only by `==`."""
+        found = []
+
+        def note(_: object, data: object) -> None:
+            if data is not None:
+                found.append(tuple(data) if type(data) is list else data)
+
+        self.tree.walk(note, id, self.others)
+        return tuple(found)
 
     def chosen(self, items: Sequence[Any]) -> list[Any]:
         """Of one item for each leaf, the arrays'."""
-        return [item for item, other in zip(items, self._others, strict=True) if other is None]
+        return [item for item, other in zip(items, self.others, strict=True) if other is None]
 
     def filling(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """A function of the arrays alone. It holds none of those that were found."""
-        tree, others = self._tree, self._others
+        tree, others = self.tree, self.others
 
         def call(*arrays: Any) -> Any:
             given = iter(arrays)
@@ -36,16 +48,25 @@ class Arrays:
         return call
 
 
-def frozen(value: object) -> Any:
-    """A key for what is compiled in. It tells 1 from 1.0, and 0.0 from -0.0."""
-    if isinstance(value, dict):
-        return dict, *((name, frozen(item)) for name, item in value.items())
-    if isinstance(value, list | tuple):
-        return type(value), *map(frozen, value)
-    if isinstance(value, float | complex | np.generic):
-        return type(value), repr(value)
-    try:
-        hash(value)
-    except TypeError:
-        raise ArgumentError(f"a {type(value).__name__} is compiled in, so it must be hashable") from None
-    return type(value), value
+def is_number(value: object) -> bool:
+    """NumPy's float64 is a `float` too, but is not weakly typed."""
+    return isinstance(value, NUMBERS) and not isinstance(value, np.generic)
+
+
+def narrowed(name: str, value: Any) -> np.ndarray:
+    """A number or a NumPy array in the dtype that JAX gives it, where NumPy would let an integer wrap."""
+    array = np.asarray(value)
+    dtype = type_of(value).dtype if is_number(value) else jax.dtypes.canonicalize_dtype(array.dtype)
+    if dtype == array.dtype:
+        return array
+    if dtype.kind in "iu" and array.size:
+        for extreme in (int(array.min()), int(array.max())):
+            if not jnp.iinfo(dtype).min <= extreme <= jnp.iinfo(dtype).max:
+                raise ArgumentError(f"{name} has {extreme}, which {dtype} cannot hold")
+    return array.astype(dtype)
+
+
+def type_of(number: complex) -> jax.ShapeDtypeStruct:
+    """Whatever its value."""
+    aval = jax.typeof(0 if type(number) is int else number)
+    return jax.ShapeDtypeStruct((), aval.dtype, weak_type=aval.weak_type)

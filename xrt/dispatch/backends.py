@@ -4,14 +4,17 @@ import contextlib
 import functools
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from time import perf_counter
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
 from jax.sharding import Sharding
 
-from xrt.dispatch.arrays import Arrays, frozen
+from xrt.dispatch import replicas
+from xrt.dispatch.arrays import NUMBERS, Arrays, is_number, narrowed, type_of
+from xrt.dispatch.concrete import NotStaticError, needed_numbers
 from xrt.dispatch.keys import HOST_ARRAYS
+from xrt.dispatch.snapshot import Snapshot, bound_to
 from xrt.dispatch.table import DEVICE, Kernel
 from xrt.runtime import lowering, shardings, unstable
 from xrt.runtime.client import ComputationClient
@@ -21,6 +24,9 @@ from xrt.runtime.execution import CACHED_PROGRAMS
 from xrt.runtime.program import Program
 
 Compile = Callable[[Program], Executable]
+Kinds = tuple[type, ...]
+T = TypeVar("T")
+_CACHED_NUMBERS = 32
 
 
 class Devices:
@@ -29,6 +35,8 @@ class Devices:
     def __init__(self, client: ComputationClient, compile: Compile | None = None) -> None:
         self.client, self.compile = client, compile or client.compile
         self._relayout = functools.lru_cache(CACHED_PROGRAMS)(self._compile_relayout)
+        # An upload costs several launches, and most numbers come again. No kernel donates.
+        self._number = functools.lru_cache(_CACHED_NUMBERS)(self._upload_number)
 
     def download(self, data: Data) -> np.ndarray:
         """The whole array, on every host."""
@@ -53,45 +61,63 @@ class Devices:
 
         return fallback
 
-    def through_host(self, kernel: Kernel) -> Kernel:
+    def compared(self, name: str, kernel: Kernel, home: Sharding) -> Kernel:
+        """A host kernel whose results will count as replicated on `home`."""
+
+        def on_every_host(*operands: Any, **params: Any) -> Any:
+            result = kernel(*operands, **params)
+            if arrays := jax.tree.leaves(result):
+                replicas.check_same(name, arrays, home, self.client, self.download)
+            return result
+
+        return kernel if home.is_fully_addressable else on_every_host
+
+    def through_host(self, name: str, kernel: Kernel) -> Kernel:
         """Serves handles with a host kernel."""
         counted = self.counted(kernel)
 
         def crossing(*operands: Any, **params: Any) -> Any:
             home = _home(jax.tree.leaves(operands), params.pop(DEVICE, None))
             fetched = jax.tree.map(lambda at: self.download(at) if isinstance(at, Data) else at, operands)
-            return jax.tree.map(
-                lambda at: self.client.transfer_to_device(at, home), counted(*fetched, **params)
-            )
+            result = self.compared(name, counted, home)(*fetched, **params)
+            return jax.tree.map(lambda at: self.client.transfer_to_device(at, home), result)
 
         return crossing
 
-    def kernel(self, function: Kernel) -> Kernel:
-        """Uploads NumPy operands. Whatever else is not a handle is compiled in, like the parameters."""
-        client, compiled = self.client, dict[Hashable, tuple[Executable, Any]]()
+    def kernel(self, function: Kernel, numbers: Kinds = NUMBERS) -> Kernel:
+        """Uploads NumPy operands and those `numbers`. The rest is compiled in, like the parameters."""
+        client, calls = self.client, _Calls(function, (Data, *HOST_ARRAYS, *numbers))
 
         def on_devices(*operands: Any, **params: Any) -> Any:
-            arrays, device = Arrays(operands, (Data, *HOST_ARRAYS)), params.pop(DEVICE, None)
+            arrays, device = Arrays(operands, calls.kinds), params.pop(DEVICE, None)
             home = None if device is None else _home(arrays.found, device)
             handles = [
-                at if type(at) is Data else client.transfer_to_device(at, _home(arrays.found, None))
-                for at in arrays.found
+                given if type(given) is Data else self._uploaded(at, given, _home(arrays.found, None))
+                for at, given in enumerate(arrays.found)
             ]
-            types = tuple([data.type for data in handles])
-            key = arrays.key, types, frozen(params) if params else None, home, unstable.trace_context()
-            if key not in compiled:
-                if len(compiled) >= CACHED_PROGRAMS:
-                    del compiled[next(iter(compiled))]
-                compiled[key] = self._compile_call(
-                    arrays.filling(functools.partial(function, **params)), handles, home
-                )
-            executable, results = compiled[key]
+
+            def build(flat: Kernel) -> tuple[Executable, Any]:
+                weak = [_spec(given).weak_type for given in arrays.found]
+                specs = [data.spec.update(weak_type=at) for data, at in zip(handles, weak, strict=True)]
+                return self._compile_call(flat, specs, home)
+
+            forms = tuple([data.type for data in handles]), tuple(map(type, arrays.found)), home
+            executable, results = calls.compiled(arrays, params, forms, build)
             return results.unflatten(client.execute_replicated(executable, handles))
 
         return on_devices
 
+    def _uploaded(self, at: int, operand: Any, home: Sharding) -> Data:
+        if not is_number(operand):
+            return self.client.transfer_to_device(operand, home)
+        array = narrowed(f"operand {at}", operand)
+        return self._number(array.tobytes(), array.dtype, home)
+
+    def _upload_number(self, bits: bytes, dtype: np.dtype[Any], home: Sharding) -> Data:
+        return self.client.transfer_to_device(np.frombuffer(bits, dtype)[0], home)
+
     def _compile_call(
-        self, function: Kernel, handles: Sequence[Data], home: Sharding | None
+        self, function: Kernel, specs: Sequence[jax.ShapeDtypeStruct], home: Sharding | None
     ) -> tuple[Executable, Any]:
         results = []
 
@@ -99,11 +125,57 @@ class Devices:
             results.append(jax.tree.structure(result := function(*arrays)))
             return result
 
-        program = Program.from_function(call, *(data.spec for data in handles), out_shardings=home)
+        program = Program.from_function(call, *specs, out_shardings=home)
         return self.compile(program), results[0]
 
     def _compile_relayout(self, have: ArrayType, want: Sharding) -> Executable:
         return self.compile(Program.from_function(lambda array: array, have.spec, out_shardings=want))
+
+
+class _Calls:
+    """What has been compiled of one function. Operands of those `kinds` are traced."""
+
+    def __init__(self, function: Kernel, kinds: Kinds) -> None:
+        self._function, self.kinds = function, kinds
+        self._bound = [("the function's own object", at) for at in bound_to(function)]
+        self._compiled: dict[Hashable, Any] = {}
+
+    def compiled(
+        self, arrays: Arrays, params: dict[str, Any], forms: tuple[Any, ...], build: Callable[[Kernel], T]
+    ) -> T:
+        """`build` must trace at once, while what is compiled in is as the key has it."""
+        named = [*self._bound, *params.items()]
+        if len(arrays.found) + 1 != arrays.tree.num_nodes:  # The usual call has nothing but arrays.
+            named.append(("an operand", (*arrays.others, arrays.metadata)))
+        snapshot = Snapshot(named) if named else None
+        key = arrays.tree, forms, *params, snapshot and snapshot.key, unstable.trace_context()
+        found: T | None = self._compiled.get(key)
+        if found is None:
+            if len(self._compiled) >= CACHED_PROGRAMS:
+                del self._compiled[next(iter(self._compiled))]
+            flat = arrays.filling(functools.partial(self._function, **params))
+            with snapshot.tracing() if snapshot else contextlib.nullcontext():
+                try:
+                    found = self._compiled[key] = build(flat)
+                except Exception as error:
+                    _blame_numbers(flat, arrays, error)
+                    raise
+        return found
+
+
+def _blame_numbers(function: Kernel, arrays: Arrays, error: Exception) -> None:
+    numbers = {at: given for at, given in enumerate(arrays.found) if isinstance(given, NUMBERS)}
+    if needed := needed_numbers(function, list(map(_spec, arrays.found)), numbers):
+        leaf = arrays.chosen(range(len(arrays.others)))[needed[0]]
+        raise NotStaticError(
+            f"the kernel needs the value of operand {leaf}, which is traced; pass it as a parameter"
+        ) from error
+
+
+def _spec(operand: Any) -> jax.ShapeDtypeStruct:
+    if is_number(operand):
+        return type_of(operand)
+    return operand.spec if type(operand) is Data else jax.ShapeDtypeStruct(operand.shape, operand.dtype)
 
 
 def _home(leaves: Sequence[Any], device: object) -> Sharding:
@@ -120,15 +192,17 @@ def on_this_hosts_cpu() -> Iterator[None]:
         yield
 
 
-def host_kernel(function: Kernel) -> Kernel:
+def host_kernel(function: Kernel, numbers: Kinds = NUMBERS) -> Kernel:
     """Has XLA compile a JAX function for this host's CPU."""
-    compiled: dict[Hashable, Kernel] = {}
+    calls = _Calls(function, (*HOST_ARRAYS, *numbers))
 
     def on_host(*operands: Any, **params: Any) -> Any:
-        arrays = Arrays(operands, HOST_ARRAYS)
-        if (key := (arrays.key, frozen(params))) not in compiled:
-            compiled[key] = jax.jit(arrays.filling(functools.partial(function, **params)))
+        arrays = Arrays(operands, calls.kinds)
+        forms = tuple(
+            [(at.shape, at.dtype) if isinstance(at, HOST_ARRAYS) else type(at) for at in arrays.found]
+        )
         with on_this_hosts_cpu():
-            return jax.tree.map(np.asarray, compiled[key](*arrays.found))
+            run = calls.compiled(arrays, params, forms, lambda at: jax.jit(at).lower(*arrays.found).compile())
+            return jax.tree.map(np.asarray, run(*arrays.found))
 
     return on_host

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from types import SimpleNamespace
+from types import MethodType, SimpleNamespace
 from typing import Any
 
 import jax
@@ -13,9 +13,11 @@ from jax.sharding import Sharding
 
 from xrt.config.schema import chosen_backends
 from xrt.dispatch import keys, static
-from xrt.dispatch.backends import Compile, Devices, host_kernel
+from xrt.dispatch.arrays import NUMBERS
+from xrt.dispatch.backends import Compile, Devices, Kinds, host_kernel
 from xrt.dispatch.keys import INLINE
 from xrt.dispatch.ops import TABLE
+from xrt.dispatch.snapshot import Identity
 from xrt.dispatch.table import DEVICE, HOST, Kernel, Op, Schema, Table
 from xrt.runtime.client import ComputationClient
 from xrt.runtime.data import Data
@@ -68,7 +70,9 @@ class Dispatcher:
         """The general fallback: runs a JAX function or primitive that is not in the table."""
         if not isinstance(function, Primitive) and not callable(function):
             raise ArgumentError(f"expected a JAX function or primitive, found {type(function).__name__}")
-        return self.dispatch(self._general(function, bool(operands)), operands, params)
+        # Callable objects can be equal and yet differ. A bound method is new each time, and `==` is exact.
+        key = function if isinstance(function, MethodType) else Identity(function)
+        return self.dispatch(self._general(key, bool(operands)), operands, params)
 
     def dispatch(self, resolved: Resolved, operands: tuple[Any, ...], params: dict[str, Any]) -> Any:
         if operands:
@@ -77,19 +81,22 @@ class Dispatcher:
             backend = keys.backend_named(params.get(DEVICE, HOST))
         return resolved.kernels[backend](*operands, **params)
 
-    def resolve(self, op: Op) -> Resolved:
+    def resolve(self, op: Op, numbers: Kinds = NUMBERS) -> Resolved:
         host, device = op.kernels.get(HOST), op.kernels.get(DEVICE)
         kernels: dict[str, Kernel] = {}
         if op.composite:
             kernels = dict.fromkeys((HOST, DEVICE, INLINE), functools.partial(op.composite, self.ops))
         if device:
-            kernels |= {DEVICE: self.devices.kernel(device), INLINE: device}
+            kernels |= {DEVICE: self.devices.kernel(device, numbers), INLINE: device}
             if not (host or op.composite):
-                host = host_kernel(device)
+                host = host_kernel(device, numbers)
         if host:
             kernels[HOST] = _without_device(host) if op.schema.is_factory else host
         if DEVICE not in kernels:
-            kernels |= {DEVICE: self.devices.through_host(kernels[HOST]), INLINE: _not_traceable(op)}
+            kernels |= {
+                DEVICE: self.devices.through_host(op.schema.name, kernels[HOST]),
+                INLINE: _not_traceable(op),
+            }
         return Resolved(op, kernels)
 
     def refresh(self) -> None:
@@ -106,12 +113,14 @@ class Dispatcher:
             vars(self.ops).setdefault(name, entry).__code__ = entry.__code__
         self.generation += 1
 
-    def _resolve_general(self, function: Kernel | Primitive, has_operands: bool) -> Resolved:
+    def _resolve_general(self, key: Identity | MethodType, has_operands: bool) -> Resolved:
+        """With no schema to tell operands from shapes and axes, integers are compiled in."""
+        function: Any = key.value if isinstance(key, Identity) else key
         if isinstance(function, Primitive):
             name, function = function.name, function.bind
         else:
             name = getattr(function, "__name__", "the function")
-        return self.resolve(general_op(name, has_operands, device=function))
+        return self.resolve(general_op(name, has_operands, device=function), (float, complex))
 
 
 def general_op(name: str, has_operands: bool, **kernels: Kernel) -> Op:

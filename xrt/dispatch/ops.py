@@ -13,7 +13,7 @@ from xrt.dispatch.table import Table
 _UNARY = {"neg": "negative", **{name: name for name in ("abs", "exp", "log", "sqrt", "sin", "cos", "tanh")}}
 _BINARY = {
     **{"add": "add", "sub": "subtract", "mul": "multiply", "divide": "divide", "matmul": "matmul"},
-    **{"max": "maximum", "min": "minimum", "eq": "equal", "ne": "not_equal"},
+    **{"eq": "equal", "ne": "not_equal"},
     **{"lt": "less", "le": "less_equal", "gt": "greater", "ge": "greater_equal"},
 }
 # NumPy and jax.numpy agree on these. The first argument is the library.
@@ -24,7 +24,6 @@ _SHARED: dict[str, Any] = {
     "concatenate(*arrays, dimension=0)": lambda xp, *arrays, dimension: xp.concatenate(arrays, dimension),
     "stack(*arrays, axis=0)": lambda xp, *arrays, axis: xp.stack(arrays, axis),
     "unstack(x, *, axis=0)": lambda xp, x, axis: tuple(xp.moveaxis(x, axis, 0)),
-    "reduce_max(x, *, axes)": lambda xp, x, axes: xp.max(x, tuple(axes)),
     "full(*, shape, value, dtype='float32', device='device')": lambda xp, shape, value, dtype: xp.full(
         shape, value, dtype
     ),
@@ -35,6 +34,26 @@ def _host_sum(x: Any, *, axes: Sequence[int]) -> Any:
     """NumPy would widen integers, and along a leading axis it adds floats one by one."""
     wide = np.complex128 if x.dtype.kind == "c" else np.float64
     return np.sum(x, tuple(axes), wide if jnp.issubdtype(x.dtype, jnp.inexact) else x.dtype).astype(x.dtype)
+
+
+def _host_extreme(choose: np.ufunc, wants_sign: bool, x: Any, y: Any) -> Any:
+    """XLA has -0.0 below 0.0. NumPy gives either, and a later division would show which."""
+    found = choose(x, y)
+    if not _has_float_zero(found):
+        return found
+    is_other = (x == y) & (np.signbit(x) != np.signbit(y)) & (np.signbit(found) != wants_sign)
+    return np.where(is_other, -found, found)
+
+
+def _host_reduce_max(x: Any, *, axes: Sequence[int]) -> Any:
+    found = np.max(x, tuple(axes))
+    if not _has_float_zero(found):
+        return found
+    return np.where(np.any((x == 0) & ~np.signbit(x), tuple(axes)), np.abs(found), found)
+
+
+def _has_float_zero(array: Any) -> bool:
+    return bool(np.count_nonzero(array == 0) and jnp.issubdtype(array.dtype, jnp.floating))
 
 
 def _host_broadcast(x: Any, *, shape: Sequence[int], broadcast_dimensions: Sequence[int]) -> np.ndarray:
@@ -59,6 +78,11 @@ def built_in_ops() -> Table:
             table.register(f"{name}({operands})", host=getattr(np, in_numpy), device=getattr(jnp, in_numpy))
     for schema, kernel in _SHARED.items():
         table.register(schema, host=partial(kernel, np), device=partial(kernel, jnp))
+    table.register("max(x, y)", host=partial(_host_extreme, np.maximum, False), device=jnp.maximum)
+    table.register("min(x, y)", host=partial(_host_extreme, np.minimum, True), device=jnp.minimum)
+    table.register(
+        "reduce_max(x, *, axes)", host=_host_reduce_max, device=lambda x, axes: jnp.max(x, tuple(axes))
+    )
     table.register("reduce_sum(x, *, axes)", host=_host_sum, device=lax.reduce_sum)
     table.register(
         "broadcast_in_dim(x, *, shape, broadcast_dimensions)",

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
+from xrt.dispatch.snapshot import frozen
 from xrt.runtime.errors import ArgumentError
 from xrt.wording import unknown
 
@@ -88,7 +89,7 @@ class Table:
             return self.ops[text]
         schema = _parsed(text)
         known = self.ops.get(schema.name, Op(schema, {}))
-        if known.schema != schema:
+        if known.schema != schema or frozen(known.schema.defaults) != frozen(schema.defaults):
             raise ArgumentError(f"{schema.name} is already declared, with other operands or parameters")
         return known
 

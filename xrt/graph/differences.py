@@ -72,7 +72,12 @@ class Search:
 
     def _executor(self, mode: str, watch: Watch, exposes: bool = False) -> Executor:
         return Executor(
-            self._traced, self._traced.plan(mode, exposes), self._dispatcher, mode == "fused", watch
+            self._traced,
+            self._traced.plan(mode, exposes),
+            self._dispatcher,
+            mode == "fused",
+            watch,
+            compares=True,
         )
 
     def _recorded(self, exposes: bool) -> dict[Value, Iterator[np.ndarray]]:

@@ -11,6 +11,7 @@ from xrt.dispatch.table import DEVICE, HOST, Kernel
 from xrt.graph import kernels, rows
 from xrt.graph.codegen import Code
 from xrt.graph.collector import FALLBACK
+from xrt.graph.markers import host_op_name
 from xrt.graph.nodes import Value
 from xrt.graph.plan import Block, Call, Partition, Slot, Step
 from xrt.graph.tracing import Traced
@@ -19,12 +20,22 @@ Watch = Callable[[Any, Sequence[Any], Sequence[Any]], None]
 
 
 class Executor:
-    """With `direct` off, a lone node finds its kernel through the dispatcher."""
+    """With `direct` off, a lone node finds its kernel through the dispatcher.
+
+    With `compares` on, hosts whose fallbacks give different results refuse to go on. A stage leaves it off,
+    since it judges each device's outputs itself, and must name the host at fault.
+    """
 
     def __init__(
-        self, traced: Traced, plan: Block, dispatcher: Dispatcher, direct: bool, watch: Watch | None = None
+        self,
+        traced: Traced,
+        plan: Block,
+        dispatcher: Dispatcher,
+        direct: bool,
+        watch: Watch | None = None,
+        compares: bool = False,
     ) -> None:
-        self._traced, self._dispatcher, self._direct = traced, dispatcher, direct
+        self._traced, self._dispatcher, self._direct, self._compares = traced, dispatcher, direct, compares
         code = Code(plan, watches=watch is not None)
         self._calls = {name: step for name, step in code.named.items() if isinstance(step, Call)}
         self._scope = {
@@ -64,7 +75,13 @@ class Executor:
         else:
             kernel = lambda *operands, **params: dispatcher.dispatch(resolved, operands, params)  # noqa: E731
         kernel = functools.partial(kernel, **params) if params else kernel
-        return dispatcher.devices.counted(kernel) if self._traced.marks.of[node].kind == FALLBACK else kernel
+        if self._traced.marks.of[node].kind != FALLBACK:
+            return kernel
+        kernel = dispatcher.devices.counted(kernel)
+        if not self._compares:
+            return kernel
+        name = f"the host_op {own}" if (own := host_op_name(node.eqn)) else node.op
+        return dispatcher.devices.compared(f"{name} at {node.source.place}", kernel, self._traced.places.home)
 
     def _bound(self, item: Step | Value) -> Any:
         devices, places = self._dispatcher.devices, self._traced.places

@@ -11,7 +11,7 @@ import numpy as np
 from jax.ad_checkpoint import checkpoint_name
 from jax.experimental import io_callback
 
-from xrt.dispatch.arrays import Arrays
+from xrt.dispatch.arrays import Arrays, narrowed
 from xrt.dispatch.keys import HOST_ARRAYS
 from xrt.runtime.errors import ArgumentError
 
@@ -22,17 +22,36 @@ _TO_HOST = "xrt.to_host"
 class _HostCall:
     name: str
     call: Callable[..., Any]
+    result: Any
+    is_pure: bool
 
     def __call__(self, *arrays: Any) -> Any:
-        return self.call(*map(np.asarray, arrays))
+        """JAX would pair results with their types by position alone, and let integers wrap."""
+        found, name = self.call(*map(np.asarray, arrays)), f"the result of the host_op {self.name}"
+        if _names_in(found) != _names_in(self.result):
+            ours, theirs = map(jax.tree.structure, (found, self.result))
+            raise ArgumentError(f"the host_op {self.name} returned {ours}, expected {theirs}")
+        if any(isinstance(at, np.ma.MaskedArray) for at in jax.tree.leaves(found)):
+            raise ArgumentError(f"{name} has a mask, which would be ignored")
+        return jax.tree.map(lambda at: narrowed(name, np.asarray(at)), found)
 
 
-def host_op(function: Callable[..., Any] | None = None, *, result: Any = None, ordered: bool = False) -> Any:
+def _names_in(tree: Any) -> list[list[object]]:
+    """The dict keys on the way to each leaf that is in a dict. Other containers keep their order."""
+    paths = [path for path, _ in jax.tree.leaves_with_path(tree)]
+    keys = [[at.key for at in path if isinstance(at, jax.tree_util.DictKey)] for path in paths]
+    return keys if len(keys) > 1 and any(keys) else []
+
+
+def host_op(
+    function: Callable[..., Any] | None = None, *, result: Any = None, ordered: bool | None = None
+) -> Any:
     """Lets a traced function call one that needs real values. It gets NumPy arrays, and may be a decorator.
 
     `result` has the shapes and dtypes that it returns: a pytree of `jax.ShapeDtypeStruct`s, or a function
-    from the arguments to one. By default it returns one array like its first. If it has side effects, make
-    it `ordered`: it then always runs, and in order.
+    from the arguments to one. By default it returns one array like its first.
+
+    `xrt.compile` always runs it, and in order, unless `ordered` is False. True binds JAX's transforms too.
     """
     if function is None:
         return functools.partial(host_op, result=result, ordered=ordered)
@@ -48,9 +67,10 @@ def host_op(function: Callable[..., Any] | None = None, *, result: Any = None, o
         like = arrays.found[0] if result is None else result
         like = like(*args, **kwargs) if callable(like) else like
         specs = jax.tree.map(lambda at: jax.ShapeDtypeStruct(at.shape, jnp.result_type(at.dtype)), like)
-        call = _HostCall(name, arrays.filling(lambda args, kwargs: function(*args, **kwargs)))
-        if ordered:
-            return io_callback(call, specs, *arrays.found, ordered=True)
+        filled = arrays.filling(lambda args, kwargs: function(*args, **kwargs))
+        call = _HostCall(name, filled, specs, is_pure=ordered is not None and not ordered)
+        if ordered or not jax.tree.leaves(specs):  # With no result, it is there for its effects.
+            return io_callback(call, specs, *arrays.found, ordered=bool(ordered))
         return jax.pure_callback(call, specs, *arrays.found, vmap_method="sequential")
 
     return traceable
@@ -66,8 +86,17 @@ def is_to_host(eqn: Any) -> bool:
 
 
 def host_op_name(eqn: Any) -> str | None:
+    return called.name if (called := _host_call(eqn)) else None
+
+
+def may_have_effects(eqn: Any) -> bool:
+    """Whether it is a host_op that the user has not declared free of them."""
+    return (called := _host_call(eqn)) is not None and not called.is_pure
+
+
+def _host_call(eqn: Any) -> _HostCall | None:
     called = getattr(eqn.params.get("callback"), "callback_func", None)
-    return called.name if isinstance(called, _HostCall) else None
+    return called if isinstance(called, _HostCall) else None
 
 
 def op_name(eqn: Any) -> str:

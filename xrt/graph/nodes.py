@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
+from xrt.graph import equations, markers
 from xrt.graph.sources import Source, source_of
 from xrt.runtime.data import written
 
@@ -36,9 +37,9 @@ class Node:
     def op(self) -> str:
         return str(self.eqn.primitive.name)
 
-    @property
+    @cached_property
     def has_effects(self) -> bool:
-        return bool(self.eqn.effects)
+        return bool(self.eqn.effects) or any(map(markers.may_have_effects, equations.nested(self.eqn)))
 
     @cached_property
     def source(self) -> Source:
