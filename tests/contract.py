@@ -458,6 +458,15 @@ def shows_padding_never_leaking_into_the_next_program(client):
     return holds(client, client.execute_replicated(mean, [y])[0], np.array(2, np.float32))
 
 
+def shows_padding_staying_out_of_the_answer(client):
+    rows = xrt.Bounded(jax.ShapeDtypeStruct((64,), np.float32, sharding=line("x")))
+    program = xrt.DynamicProgram(lambda x, _: (x.max(), x[-1], jnp.sort(x)), rows, out_shardings=line())
+    x = client.transfer_to_device(np.array([-3, -1, -2, -8, -5], np.float32), rows)
+    outputs = list(map(client.transfer_from_device, client.execute_replicated(client.compile(program), [x])))
+    assert [output.tolist() for output in outputs] == [-1, -5, [-8, -5, -3, -2, -1]]
+    return outputs
+
+
 def shows_memory_and_handles_coming_back(client):
     device, size = jax.local_devices()[0], 2**22
     client.wait()

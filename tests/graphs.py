@@ -96,23 +96,28 @@ def random_function(seed):
 
 
 def refusals_of_hosts_that_differ():
-    """Runs on every host of a job. The last host's results differ."""
+    """Runs on every host of a job. The last host's results and numbers differ."""
+    client, is_last = xrt.get_client(), jax.process_index() == jax.process_count() - 1
     everywhere = jax.NamedSharding(jax.make_mesh((jax.device_count(),), ("x",)), jax.P())
-    x, dispatcher = (
-        xrt.get_client().transfer_to_device(MATRIX, everywhere),
-        Dispatcher(xrt.get_client(), Table()),
-    )
+    x, dispatcher = client.transfer_to_device(MATRIX, everywhere), Dispatcher(client, Table())
 
     def shifted(x):
-        return x + (jax.process_index() == jax.process_count() - 1)
+        return x + is_last
 
     dispatcher.table.register("shifted(x)", host=shifted)
+    dispatcher.table.register("add(x, y)", device=jnp.add)
+    dispatcher.ops.add(x, 0.0)  # Only the last host meets a new number below.
     refusals = []
-    for call in (xrt.compile(xrt.host_op(shifted)), dispatcher.ops.shifted):
+    for call in (
+        xrt.compile(xrt.host_op(shifted)),
+        dispatcher.ops.shifted,
+        lambda x: xrt.compile(lambda x, rate: x * rate)(x, float(is_last)),
+        lambda x: dispatcher.ops.add(x, float(is_last)),
+    ):
         try:
             call(x)
-        except xrt.ProgramError as error:
+        except xrt.ArgumentError as error:
             refusals.append(str(error))
     with jax.set_mesh(everywhere.mesh):
-        agreed = xrt.get_client().transfer_from_device(xrt.compile(flipped)(x))
+        agreed = client.transfer_from_device(xrt.compile(flipped)(x))
     return refusals, np.array_equal(agreed, MATRIX[::-1])

@@ -162,9 +162,10 @@ def test_the_static_backends_reach_the_hosts(pod):
 
 def test_hosts_whose_fallbacks_differ_all_refuse_to_replicate_the_result(pod):
     for refusals, agreed in on_hosts(pod[0], graphs.refusals_of_hosts_that_differ):
-        assert (len(refusals), agreed) == (2, True)
-        for refusal in refusals:
-            assert re.search("shifted .*gave another result on process 2 than on process 0", refusal)
+        assert agreed
+        names = ["of the host_op shifted", "of shifted", "(rate)", "operand 1"]
+        for name, refusal in zip(names, refusals, strict=True):
+            assert name in refusal.partition(" has other values on process 2 than on process 0")[0]
 
 
 def test_a_host_whose_fallback_has_another_constant_is_named(flow, tmp_path):

@@ -10,7 +10,6 @@ import jax
 import numpy as np
 from jax.sharding import Sharding
 
-from xrt.dispatch import replicas
 from xrt.dispatch.arrays import NUMBERS, Arrays, is_number, narrowed, type_of
 from xrt.dispatch.concrete import NotStaticError, needed_numbers
 from xrt.dispatch.keys import HOST_ARRAYS
@@ -18,9 +17,11 @@ from xrt.dispatch.snapshot import Snapshot, bound_to
 from xrt.dispatch.table import DEVICE, Kernel
 from xrt.runtime import lowering, shardings, unstable
 from xrt.runtime.client import ComputationClient
+from xrt.runtime.copies import compare_copies
 from xrt.runtime.data import ArrayType, Data
 from xrt.runtime.executable import Executable
 from xrt.runtime.execution import CACHED_PROGRAMS
+from xrt.runtime.host_arrays import local_parts
 from xrt.runtime.program import Program
 
 Compile = Callable[[Program], Executable]
@@ -44,6 +45,11 @@ class Devices:
             data = self.placed(data, shardings.replicated_like(data.sharding))
         return self.client.transfer_from_device(data)
 
+    def upload(self, name: str, target: Sharding, array: Any) -> Data:
+        """Hosts whose copies differ refuse it by that name."""
+        _compare({name: array}, target)
+        return self.client.transfer_to_device(array, target, compare=False)
+
     def placed(self, data: Data, sharding: Sharding) -> Data:
         """Unlike `reshard`, which hosts must agree on at every call, this keeps its executable."""
         if shardings.same_placement(data.type.shape, data.sharding, sharding):
@@ -66,8 +72,9 @@ class Devices:
 
         def on_every_host(*operands: Any, **params: Any) -> Any:
             result = kernel(*operands, **params)
-            if arrays := jax.tree.leaves(result):
-                replicas.check_same(name, arrays, home, self.client, self.download)
+            _compare(
+                {f"result {at} of {name}": array for at, array in enumerate(jax.tree.leaves(result))}, home
+            )
             return result
 
         return kernel if home.is_fully_addressable else on_every_host
@@ -80,7 +87,7 @@ class Devices:
             home = _home(jax.tree.leaves(operands), params.pop(DEVICE, None))
             fetched = jax.tree.map(lambda at: self.download(at) if isinstance(at, Data) else at, operands)
             result = self.compared(name, counted, home)(*fetched, **params)
-            return jax.tree.map(lambda at: self.client.transfer_to_device(at, home), result)
+            return jax.tree.map(lambda at: self.client.transfer_to_device(at, home, compare=False), result)
 
         return crossing
 
@@ -108,13 +115,15 @@ class Devices:
         return on_devices
 
     def _uploaded(self, at: int, operand: Any, home: Sharding) -> Data:
+        name = f"operand {at}"
         if not is_number(operand):
-            return self.client.transfer_to_device(operand, home)
-        array = narrowed(f"operand {at}", operand)
+            return self.upload(name, home, operand)
+        array = narrowed(name, operand)
+        _compare({name: array}, home)  # Outside the cache, which one host may hit while another misses.
         return self._number(array.tobytes(), array.dtype, home)
 
     def _upload_number(self, bits: bytes, dtype: np.dtype[Any], home: Sharding) -> Data:
-        return self.client.transfer_to_device(np.frombuffer(bits, dtype)[0], home)
+        return self.client.transfer_to_device(np.frombuffer(bits, dtype)[0], home, compare=False)
 
     def _compile_call(
         self, function: Kernel, specs: Sequence[jax.ShapeDtypeStruct], home: Sharding | None
@@ -176,6 +185,13 @@ def _spec(operand: Any) -> jax.ShapeDtypeStruct:
     if is_number(operand):
         return type_of(operand)
     return operand.spec if type(operand) is Data else jax.ShapeDtypeStruct(operand.shape, operand.dtype)
+
+
+def _compare(arrays: dict[str, Any], target: Sharding) -> None:
+    if not target.is_fully_addressable:
+        compare_copies(
+            {name: local_parts(name, np.asarray(at), target) for name, at in arrays.items()}, target
+        )
 
 
 def _home(leaves: Sequence[Any], device: object) -> Sharding:

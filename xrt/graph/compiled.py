@@ -19,7 +19,6 @@ from xrt.graph.arguments import Arguments
 from xrt.graph.equations import mesh_named
 from xrt.graph.executor import Executor
 from xrt.graph.explanation import Explanation, explanation_of
-from xrt.graph.sources import place_of_error
 from xrt.graph.statics import Argnames, Argnums, Statics
 from xrt.graph.support import parsed, parsed_target, support_for
 from xrt.graph.tracing import FALLBACKS, HOST_OP_HINT, MODES, Operand, Traced
@@ -27,6 +26,7 @@ from xrt.runtime import unstable
 from xrt.runtime.data import Data
 from xrt.runtime.errors import ArgumentError, ProgramError
 from xrt.runtime.execution import CACHED_PROGRAMS
+from xrt.runtime.sources import place_of_error
 from xrt.runtime.startup import get_client
 
 

@@ -22,7 +22,7 @@ Watch = Callable[[Any, Sequence[Any], Sequence[Any]], None]
 class Executor:
     """With `direct` off, a lone node finds its kernel through the dispatcher.
 
-    With `compares` on, hosts whose fallbacks give different results refuse to go on. A stage leaves it off,
+    With `compares` on, hosts whose fallbacks or uploads differ refuse to go on. A stage leaves it off,
     since it judges each device's outputs itself, and must name the host at fault.
     """
 
@@ -36,6 +36,8 @@ class Executor:
         compares: bool = False,
     ) -> None:
         self._traced, self._dispatcher, self._direct, self._compares = traced, dispatcher, direct, compares
+        fallbacks = [node for node, mark in traced.marks.of.items() if mark.kind == FALLBACK]
+        self._from_fallbacks = {value for node in fallbacks for value in node.outputs}
         code = Code(plan, watches=watch is not None)
         self._calls = {name: step for name, step in code.named.items() if isinstance(step, Call)}
         self._scope = {
@@ -92,4 +94,7 @@ class Executor:
         assert isinstance(item, Slot)
         if item.side == HOST:
             return devices.download
-        return functools.partial(devices.client.transfer_to_device, target=places.of(item.value))
+        value = item.value
+        if self._compares and value not in self._from_fallbacks:  # Those are compared as they are made.
+            return functools.partial(devices.upload, value.name, places.of(value))
+        return functools.partial(devices.client.transfer_to_device, target=places.of(value), compare=False)

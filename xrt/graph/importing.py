@@ -12,8 +12,8 @@ from jax.extend.core import Literal, jaxpr_as_fun
 
 from xrt.graph.markers import op_name
 from xrt.graph.nodes import Graph, Node, Value
-from xrt.graph.sources import is_machinery
 from xrt.runtime import unstable
+from xrt.runtime.sources import is_machinery
 
 # Inlining drops custom derivative rules, which is why a function is differentiated first.
 _CALLS = (

@@ -6,8 +6,8 @@ from functools import cached_property
 from typing import Any
 
 from xrt.graph import equations, markers
-from xrt.graph.sources import Source, source_of
 from xrt.runtime.data import written
+from xrt.runtime.sources import Source, source_of
 
 
 @dataclass(eq=False)

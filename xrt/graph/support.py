@@ -10,9 +10,9 @@ import numpy as np
 from xrt.config import hardware, values
 from xrt.graph import equations, markers
 from xrt.graph.importing import CONTROL
-from xrt.graph.sources import source_of
 from xrt.graph.tpu_compiler import Compiler, asking
 from xrt.runtime.errors import ArgumentError, ProgramError
+from xrt.runtime.sources import source_of
 
 # A TPU has no 64-bit floats: its compiler refuses some ops, and emulates the rest with fewer bits.
 EXCLUDED_DTYPES = {"tpu": ("float64", "complex128"), "cuda": (), "cpu": ()}

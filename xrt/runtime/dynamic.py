@@ -1,20 +1,25 @@
 """A dimension that varies up to a bound, served by a few padded sizes."""
 
+import functools
+import logging
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from xrt.runtime import lowering, shardings
 from xrt.runtime.data import ArrayType, Data, Length, array_type, resized, written
-from xrt.runtime.errors import ArgumentError
+from xrt.runtime.errors import ArgumentError, ProgramError
 from xrt.runtime.executable import Executable
+from xrt.runtime.padding import padder
+from xrt.runtime.padding.tracing import BoundedFunction, described
 from xrt.runtime.program import Program
+from xrt.runtime.shardings import Shape
 
 MOST_BUCKETS = 8
+KEPT_LENGTHS = 128
 
 
 @dataclass(frozen=True)
@@ -76,7 +81,7 @@ class Bounded:
 class DynamicProgram:
     """Like `Program.from_function`, with `Bounded` among the specs. They all have one length in a call.
 
-    The function gets that length as one more argument, an int32 scalar, and sees zeros as padding.
+    The result is the function's for the arrays at that length, which it also gets, last, as an int32 scalar.
     """
 
     def __init__(
@@ -86,8 +91,8 @@ class DynamicProgram:
         out_shardings: Any = None,
         donate: int | Collection[int] | None = None,
     ) -> None:
-        self._function, self._out_shardings = function, out_shardings
-        self._leaves, self._tree = jax.tree.flatten(specs)
+        self._out_shardings = out_shardings
+        self._leaves, tree = jax.tree.flatten(specs)
         self._donated = lowering.donated_leaves(specs, donate)
         self.names = lowering.argument_names(function, specs)
         self.bounded = {at: leaf for at, leaf in enumerate(self._leaves) if isinstance(leaf, Bounded)}
@@ -101,18 +106,48 @@ class DynamicProgram:
                     f"{self.names[at]} has buckets {self.bounded[at].buckets}, "
                     f"but {self.names[first]} has {self.buckets}; they share one length"
                 )
+        self._function = BoundedFunction(
+            lambda *leaves: jax.tree.leaves(function(*jax.tree.unflatten(tree, leaves[:-1]), leaves[-1])),
+            self._specs(self.buckets[-1]),
+            {at: bounded.axis for at, bounded in self.bounded.items()},
+        )
+        self._has_warned = False
+        self._at_length = functools.lru_cache(KEPT_LENGTHS)(self._cut_to)
+        self._output_lengths = functools.lru_cache(KEPT_LENGTHS)(self._find_output_lengths)
         self._programs: dict[int, Program] = {}
-        self.devices = self.at_bucket(self.buckets[-1]).signature.devices
+        self._check_specs()
         self.output_axes = self._output_axes()
+        bound = max(bounded.bound for bounded in self.bounded.values())
+        found = padder.find(self._function, self.buckets, bound)
+        # Why one program cannot serve all the lengths of a bucket.
+        self.obstacle = found if isinstance(found, str) else None
+        self._padder = None if isinstance(found, str) else found
+        top = self.buckets[-1]
+        self.devices = (self.at_length(top, top) if self.obstacle else self.at_bucket(top)).signature.devices
+
+    def admit(self) -> None:
+        """`compile` does this."""
+        if self.obstacle and not self._function.reads_length(self.buckets[-1]):
+            raise ProgramError(
+                f"function ignores the length, and {self.obstacle}. If it uses its last argument, "
+                "it is compiled for each length instead"
+            )
+        if self.obstacle and not self._has_warned:
+            self._has_warned = True
+            logging.getLogger("xrt").warning("function is compiled for each length, since %s", self.obstacle)
 
     def at_bucket(self, bucket: int) -> Program:
+        assert self._padder is not None
         if bucket not in self._programs:
-            lowered, signature, outputs = lowering.lower(
-                self._masked, self._specs(bucket), self._out_shardings, self._donated
-            )
-            named = replace(signature, names=(*self.names, "the length"))
-            self._programs[bucket] = Program("function", lowered, named, outputs)
+            self._programs[bucket] = self._program(self._padder.at(bucket), bucket)
         return self._programs[bucket]
+
+    def at_length(self, length: int, bucket: int) -> Program:
+        return self._at_length(length, bucket)
+
+    def output_lengths(self, length: int, bucket: int) -> list[Length | None]:
+        """How much of each output is data. Refuses a length at which the function has no answer."""
+        return self._output_lengths(length, bucket)
 
     def length_of(self, arguments: Sequence[Data]) -> tuple[int, int]:
         """The true length of a call, and its bucket."""
@@ -135,14 +170,39 @@ class DynamicProgram:
         leaves = [leaf.padded(bucket).spec if isinstance(leaf, Bounded) else leaf for leaf in self._leaves]
         return [*leaves, jax.ShapeDtypeStruct((), np.int32)]
 
-    def _masked(self, *arguments: Any) -> Any:
-        """The padding of another program's output holds whatever that program computed there."""
-        *leaves, length = arguments
-        for at, bounded in self.bounded.items():
-            array, axis = leaves[at], bounded.axis
-            is_data = (jnp.arange(array.shape[axis]) < length).reshape(resized((1,) * array.ndim, axis, -1))
-            leaves[at] = jnp.where(is_data, array, jnp.zeros((), array.dtype))
-        return self._function(*jax.tree.unflatten(self._tree, leaves), length)
+    def _check_specs(self) -> None:
+        """Bad specs are named before the function is traced on them."""
+        specs = self._specs(self.buckets[-1])
+        for name, spec in zip(self.names, specs, strict=False):
+            if not isinstance(spec, jax.ShapeDtypeStruct):
+                raise ArgumentError(f"{name} must be a jax.ShapeDtypeStruct, found {type(spec).__name__}")
+        lowering.home((name, spec.sharding) for name, spec in zip(self.names, specs, strict=False))
+
+    def _program(self, function: Callable[..., Any], bucket: int) -> Program:
+        specs = self._specs(bucket)
+        lowered, signature, outputs = lowering.lower(function, specs, self._out_shardings, self._donated)
+        return Program("function", lowered, replace(signature, names=(*self.names, "the length")), outputs)
+
+    def _cut_to(self, length: int, bucket: int) -> Program:
+        return self._program(self._function.cut_to(length, bucket), bucket)
+
+    def _find_output_lengths(self, length: int, bucket: int) -> list[Length | None]:
+        padded = self._output_shapes(bucket)
+        if self._padder and length >= self._padder.least:
+            shapes = self._padder.output_shapes(length)
+        elif (error := self._function.error_at(length)) is None:
+            shapes = self._output_shapes(length)
+        elif self._padder and self._padder.stands_in(length):
+            shapes = [  # It was written for the padded array.
+                shape if axis is None else resized(shape, axis, length)
+                for shape, axis in zip(padded, self.output_axes, strict=True)
+            ]
+        else:
+            why = f". It cannot run on the padded arrays, since {self.obstacle}" if self.obstacle else ""
+            raise ArgumentError(f"function has no answer at length {length}: {described(error)}{why}")
+        return [
+            _kept(at, *output) for at, output in enumerate(zip(shapes, padded, self.output_axes, strict=True))
+        ]
 
     def _output_axes(self) -> list[int | None]:
         """Tracing at every size shows which dimension of each output follows the bucket."""
@@ -160,15 +220,21 @@ class DynamicProgram:
             axes.append(varying[0] if varying else None)
         return axes
 
-    def _output_shapes(self, bucket: int) -> list[tuple[int, ...]]:
+    def _output_shapes(self, length: int) -> list[Shape]:
         try:
-            return [
-                leaf.shape for leaf in jax.tree.leaves(jax.eval_shape(self._masked, *self._specs(bucket)))
-            ]
+            return [aval.shape for aval in self._function.traced(length).out_avals]
         except (TypeError, ValueError, IndexError) as error:
             raise ArgumentError(
-                f"function cannot be traced at length {bucket}; a larger `multiple` avoids that: {error}"
+                f"function cannot be traced at length {length}; a larger `multiple` avoids that: {error}"
             ) from error
+
+
+def _kept(at: int, shape: Shape, padded: Shape, follows: int | None) -> Length | None:
+    """An output such as `x[:3]` follows no bucket, but is shorter if `x` is."""
+    axes = [axis for axis, size in enumerate(shape) if (size,) != padded[axis : axis + 1] or axis == follows]
+    if len(shape) != len(padded) or len(axes) > 1 or any(shape[axis] > padded[axis] for axis in axes):
+        raise ArgumentError(f"output {at} is {shape} at this length, and cannot be cut back from {padded}")
+    return Length(axes[0], shape[axes[0]]) if axes else None
 
 
 @dataclass(frozen=True, eq=False)

@@ -12,7 +12,7 @@ import numpy as np
 from xrt.runtime import executable as checks
 from xrt.runtime import serialization, stablehlo, unstable
 from xrt.runtime.activity import COMPILING, LEDGER, counts_as
-from xrt.runtime.data import ArrayType, Data, Length
+from xrt.runtime.data import ArrayType, Data
 from xrt.runtime.dynamic import DynamicExecutable, DynamicProgram
 from xrt.runtime.errors import ArgumentError, HandleError, ProgramError
 from xrt.runtime.executable import Executable
@@ -42,6 +42,7 @@ class Execution(Transfers):
 
     def compile(self, program: Program | DynamicProgram) -> Executable | DynamicExecutable:
         if isinstance(program, DynamicProgram):
+            program.admit()
             return DynamicExecutable(self, program, {})
         if not isinstance(program, Program):
             raise ArgumentError(f"program must be an xrt.Program, found {type(program).__name__}")
@@ -195,18 +196,22 @@ class Execution(Transfers):
         program = dynamic.program
         checks.check_handles(program.names, arguments, self.metrics)
         length, bucket = program.length_of(arguments)
-        if bucket not in dynamic.buckets:
-            dynamic.buckets[bucket] = self.compile(program.at_bucket(bucket))
-        executable = dynamic.buckets[bucket]
+        lengths = program.output_lengths(length, bucket)
+        if program.obstacle:  # There may be thousands, so only the client's cache keeps them.
+            executable = self.compile(program.at_length(length, bucket))
+        elif bucket in dynamic.buckets:
+            executable = dynamic.buckets[bucket]
+        else:
+            executable = dynamic.buckets[bucket] = self.compile(program.at_bucket(bucket))
         whole = [
             self._retyped(data, data.type._replace(length=None)) if at in program.bounded else data
             for at, data in enumerate(arguments)
         ]
         carried = self.transfer_to_device(np.int32(length), executable.signature.inputs[-1].sharding)
         outputs = self.execute_replicated(executable, [*whole, carried])
-        for output, axis in zip(outputs, program.output_axes, strict=True):
-            if axis is not None:
-                output.type = output.type._replace(length=Length(axis, length))
+        for output, kept in zip(outputs, lengths, strict=True):
+            if kept:
+                output.type = output.type._replace(length=kept)
         return outputs
 
     def _retyped(self, data: Data, wanted: ArrayType) -> Data:

@@ -1,6 +1,8 @@
 """Every call into JAX that its API does not promise to keep. A JAX upgrade can break this module alone."""
 
 import contextlib
+import sys
+import threading
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, cast
 
@@ -8,6 +10,7 @@ import jax
 import jax.extend.backend
 import numpy as np
 from jax._src import compiler, config, core, distributed, xla_bridge
+from jax._src.export.shape_poly import _DimExpr
 from jax._src.interpreters import pxla
 from jax._src.lax import linalg
 from jax._src.lib import _jax, xla_client
@@ -48,6 +51,7 @@ with ir.Context() as context:
     sys.stdout.buffer.write(module.operation.get_asm(print_generic_op_form=True, binary=True))
 """
 _MOST_UNTUPLED_ARGUMENTS_ON_TPU = 2000
+_WATCHING = threading.RLock()
 
 
 def bind_cpu_collectives(address: str) -> None:
@@ -212,6 +216,40 @@ def scan_counts(params: Mapping[str, Any]) -> tuple[int, int]:
 def manual_axes(params: Mapping[str, Any]) -> frozenset[Hashable]:
     """Those that a `shard_map` takes over."""
     return frozenset(params["newly_manual_axes"])
+
+
+def dimension_terms(dimension: Any) -> list[tuple[int, list[tuple[str | None, Sequence[Any]]]]]:
+    """A symbolic size is a sum of multiples of products. A factor with no operation is the variable."""
+    return [
+        (times, [(item.operation, item.operands) for item, power in term._factors for _ in range(power)])
+        for term, times in dimension._sorted_terms
+    ]
+
+
+@contextlib.contextmanager
+def watching_dimensions(watcher: Callable[[str, Any, Any], None]) -> Iterator[None]:
+    """JAX answers `==`, `bool` and `hash` of a symbolic size without knowing its value.
+
+    `watcher` first gets the file that asks, the size, and what it is compared with, or None for a hash.
+    """
+
+    def watched(name: str, answer: Callable[..., Any]) -> Callable[..., Any]:
+        def method(size: Any, *other: Any) -> Any:
+            compared = other[0] if other else 0 if name == "__bool__" else None
+            watcher(sys._getframe(1).f_globals.get("__file__") or "", size, compared)
+            return answer(size, *other)
+
+        return method
+
+    with _WATCHING:
+        own = {name: vars(_DimExpr).get(name) for name in ("__eq__", "__ne__", "__hash__", "__bool__")}
+        for name, answer in own.items():
+            setattr(_DimExpr, name, watched(name, answer or (lambda _: True)))
+        try:
+            yield
+        finally:
+            for name, answer in own.items():
+                setattr(_DimExpr, name, answer) if answer else delattr(_DimExpr, name)
 
 
 def key_impl(dtype: Any) -> Any:

@@ -19,8 +19,8 @@ import jax
 from jax.sharding import Mesh
 
 from xrt.config.shipped import PACKAGE
-from xrt.graph.sources import is_machinery
 from xrt.graph.tracing import HOST_OP_HINT, NEEDS_VALUES
+from xrt.runtime.sources import is_machinery
 from xrt.stages.sharded.definition import Sharded
 from xrt.wording import unknown
 

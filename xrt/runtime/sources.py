@@ -16,7 +16,7 @@ from xrt.config.shipped import PACKAGE
 
 _STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib")).resolve()
 _JAX = Path(jax.__file__).resolve().parent
-_TRACERS = "xrt/graph/tracing.py", "xrt/stages/sharded/bound.py"
+_TRACERS = "xrt/graph/tracing.py", "xrt/stages/sharded/bound.py", "xrt/runtime/padding/tracing.py"
 
 
 class Source(NamedTuple):
@@ -46,9 +46,13 @@ def _definition(eqn: Any) -> Source | None:
     )
 
 
-def place_of_error(error: BaseException) -> str | None:
+def source_of_error(error: BaseException) -> Source | None:
     frames = reversed(traceback.extract_tb(error.__traceback__))
-    source = _innermost((frame.filename, frame.lineno or 0) for frame in frames)
+    return _innermost((frame.filename, frame.lineno or 0) for frame in frames)
+
+
+def place_of_error(error: BaseException) -> str | None:
+    source = source_of_error(error)
     return source.place if source else None
 
 
