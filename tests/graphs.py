@@ -32,7 +32,12 @@ def head(x, rate, count, how):
     return getattr(x[:count] * rate, how)()
 
 
-def in_scan(x, reverse=False):
+def smooth_radius(x):
+    """The gradient of a maximum looks for it by equality, which fusion can break: jit then gives NaN."""
+    return jnp.abs(jnp.linalg.eigvals(x)).mean()
+
+
+def in_scan(x, reverse=False, radius=radius):
     def step(state, row):
         return jnp.tanh(state + row) / radius(state + x), state.sum(0) * row
 

@@ -28,7 +28,7 @@ def assert_equal(found, expected):
     assert jax.tree.structure(found) == jax.tree.structure(expected)
     for ours, theirs in zip(*map(jax.tree.leaves, (found, expected)), strict=True):
         assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
-        np.testing.assert_allclose(ours, theirs, rtol=1e-4, atol=1e-5)
+        np.testing.assert_allclose(ours, theirs, rtol=1e-4, atol=1e-5, equal_nan=False)
 
 
 def check(function, *args, runs=None, **options):
@@ -237,7 +237,7 @@ def with_four_bits(x):
         with_four_bits,
         jax.jit(jax.checkpoint(lambda x: jax.jit(radius)(x) * x)),
         jax.grad(lambda x: graphs.with_own_gradient(x * 2).sum()),
-        jax.grad(lambda x: graphs.in_scan(x)[0].sum()),
+        jax.grad(lambda x: graphs.in_scan(x, radius=graphs.smooth_radius)[0].sum()),
         lambda x: jax.vmap(graphs.in_while)(jnp.stack([x, x * 4])),
         lambda x: jax.vmap(around_a_fallback)(x),
         lambda x: lax.scan(lambda state, row: (flipped(state), row), x, x[:0]),

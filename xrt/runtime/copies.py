@@ -32,7 +32,7 @@ def compare_copies(uploads: Mapping[str, Upload], target: Sharding) -> None:
         held = {part: device for device, part in shardings.local_placement(wanted.shape, target).items()}
         word += [(name, str(part), _digest(shards[held[part]])) for part in held.keys() & shared[name]]
     own = jax.process_index()
-    confer = conference_of(frozenset(device.process_index for device in target.device_set), own)
+    confer = conference_of(frozenset(device.process_index for device in shardings.device_order(target)), own)
     if difference := confer((own, word), _first_difference):
         raise ArgumentError(difference)
 
