@@ -56,7 +56,7 @@ def test_sums_stay_exact_in_bfloat16_on_any_pod_and_in_any_order(ranks):
 
 @pytest.mark.parametrize(("op", "reduce"), EVERY_OP)
 def test_each_op_passes_and_one_wrong_bit_names_its_device(op, reduce):
-    given = {"op": op, "reduce": reduce, "size": 10_001, **FEW}
+    given = {"op": op, "reduce": reduce if op == "all_reduce" else None, "size": 10_001, **FEW}
     client = spoiling(launch=None)
     measured = measure("collective", client, **given)
     assert failed_devices(measured) == []

@@ -197,7 +197,11 @@ def test_an_op_that_takes_another_fabric_is_still_compared(stored):
 def test_differences_in_set_up(stored):
     def run(jax, libtpus, flags, kind):
         hosts = [
-            {"host": at, "hostname": f"{kind if at else 'head'}-{at}", "flags": json.dumps({"ARGS": flags})}
+            {
+                "host": at,
+                "hostname": f"{kind if at else 'head'}-{at}",
+                "flags": json.dumps({"XLA_FLAGS": flags}),
+            }
             | {"versions": json.dumps({"jax": jax, "libtpu": libtpu, "ray": "2"})}
             for at, libtpu in enumerate(libtpus)
         ]
@@ -209,7 +213,7 @@ def test_differences_in_set_up(stored):
     assert [line.strip() for line in listed.splitlines()] == [
         "version jax: 0.10 -> 0.11",
         "version libtpu: 1 -> 1 on host 0; 2 on host 1",
-        "flag ARGS: drops --b=1; adds --b=2",
+        "flag XLA_FLAGS: drops --b=1; adds --b=2",
         "hardware host names: drops v5e-1; adds v6e-1",
         "hardware accelerator: v5e -> v6e",
         "hardware devices: 2 x v5e -> 2 x v6e",

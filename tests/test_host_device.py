@@ -21,7 +21,12 @@ from xrt.stages.group import GroupSize
 from xrt.stages.loop import Bench
 from xrt.stages.strategies import STRATEGIES
 
-SMALL = {"size": "16KiB", "chunk_size": "6KiB", "runs": 2, "warmup": 1}
+SMALL = {"size": "16KiB", "runs": 2, "warmup": 1}
+
+
+def small(**given):
+    in_chunks = given.get("strategy") in ("pipelined", "chunked")
+    return SMALL | ({"chunk_size": "6KiB"} if in_chunks else {}) | given
 
 
 def test_a_sample_for_each_device_direction_and_run():
@@ -42,7 +47,7 @@ def test_a_sample_for_each_device_direction_and_run():
 @pytest.mark.parametrize("direction", ["each", "h2d", "d2h", "both"])
 def test_every_combination(client, strategy, mode, direction):
     given = {"strategy": strategy, "mode": mode, "direction": direction}
-    measured = measure("host_device", xrt.get_client(client), **given, **SMALL)
+    measured = measure("host_device", xrt.get_client(client), **small(**given))
     assert failed_devices(measured) == []
     ops = [direction] if direction in ("h2d", "d2h") else ["d2h", "h2d"]
     assert sorted((row["op"], row["device"], row["iteration"]) for row in measured.timings) == [
@@ -136,7 +141,7 @@ def test_pipelined_starts_every_chunk_before_it_waits():
             steps.append("take")
             return super()._download(data, started)
 
-    measure("host_device", Watching(), strategy="pipelined", devices=1, **SMALL | {"runs": 1, "warmup": 0})
+    measure("host_device", Watching(), **small(strategy="pipelined", devices=1, runs=1, warmup=0))
     assert steps == ["put"] * 3 + ["wait"] * 6 + ["ask"] * 3 + ["take"] * 3
 
 
@@ -165,7 +170,7 @@ def test_what_should_run_at_once_does(params, at_once):
             self.meet()
             return super().transfer_from_device(data)
 
-    measure("host_device", Meeting(), **SMALL | params)
+    measure("host_device", Meeting(), **small(**params))
     assert arrivals.count(0) == (3 if params.get("direction") else 6)
 
 
@@ -282,7 +287,7 @@ def test_one_page_that_is_read_late_fails_the_case():
 @pytest.mark.parametrize("strategy", STRATEGIES)
 @pytest.mark.parametrize("fetch", [0, 2])
 def test_one_bad_element_in_any_round_names_its_device(strategy, fetch):
-    assert failed_devices(measure("host_device", Corrupting(fetch), strategy=strategy, **SMALL)) == [1]
+    assert failed_devices(measure("host_device", Corrupting(fetch), **small(strategy=strategy))) == [1]
 
 
 def test_the_last_upload_of_both_is_verified_too():
