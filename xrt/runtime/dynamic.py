@@ -172,11 +172,9 @@ class DynamicProgram:
 
     def _check_specs(self) -> None:
         """Bad specs are named before the function is traced on them."""
-        specs = self._specs(self.buckets[-1])
-        for name, spec in zip(self.names, specs, strict=False):
-            if not isinstance(spec, jax.ShapeDtypeStruct):
-                raise ArgumentError(f"{name} must be a jax.ShapeDtypeStruct, found {type(spec).__name__}")
-        lowering.home((name, spec.sharding) for name, spec in zip(self.names, specs, strict=False))
+        *specs, _ = self._specs(self.buckets[-1])
+        lowering.check_specs(self.names, specs)
+        lowering.home((name, spec.sharding) for name, spec in zip(self.names, specs, strict=True))
 
     def _program(self, function: Callable[..., Any], bucket: int) -> Program:
         specs = self._specs(bucket)

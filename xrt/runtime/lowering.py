@@ -78,6 +78,12 @@ def home(placed: Iterable[tuple[str, Any]], fallback: Sharding | None = None) ->
 
 
 @counts_as(COMPILING)
+def check_specs(names: Sequence[str], leaves: Sequence[Any]) -> None:
+    for name, leaf in zip(names, leaves, strict=True):
+        if not isinstance(leaf, jax.ShapeDtypeStruct):
+            raise ArgumentError(f"{name} must be a jax.ShapeDtypeStruct, found {type(leaf).__name__}")
+
+
 def lower(
     function: Callable[..., Any],
     specs: Sequence[Any],
@@ -88,9 +94,7 @@ def lower(
     """Also returns each output's sharding, or None where the compiler is to choose."""
     leaves, tree = jax.tree.flatten(tuple(specs))
     names, wanted = argument_names(function, specs), flat_shardings(out_shardings)
-    for name, leaf in zip(names, leaves, strict=True):
-        if not isinstance(leaf, jax.ShapeDtypeStruct):
-            raise ArgumentError(f"{name} must be a jax.ShapeDtypeStruct, found {type(leaf).__name__}")
+    check_specs(names, leaves)
     everywhere = home(
         [
             *((name, leaf.sharding) for name, leaf in zip(names, leaves, strict=True)),
