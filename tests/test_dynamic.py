@@ -245,6 +245,10 @@ def test_a_slice_longer_than_the_data_is_refused(client):
         compiled(client, lambda x, n: lax.dynamic_slice(x, (n - 3,), (3,)).max())(DATA[:2])
 
 
+def counting(ref):
+    return lambda *_: (jax.ref.addupdate(ref, ..., 1.0), None)
+
+
 WITHOUT_A_RULE = [
     ("fft", lambda x, _: jnp.fft.fft(x)),
     ("np.sqrt", lambda x, _: x / np.sqrt(x.shape[0])),
@@ -255,6 +259,7 @@ WITHOUT_A_RULE = [
     ("div", lambda x, _: x.reshape(-1, 4).mean(axis=1).max()),
     ("reduce_sum", lambda x, _: jnp.ones_like(x.reshape(-1, 4)).sum()),
     ("of reshape", lambda x, _: x.reshape(-1, 4).T.ravel()),
+    ("scan", lambda x, _: (lax.scan(counting(ref := jax.new_ref(0.0)), None, x), ref[...])),
     ("x[0]", lambda x, _: per_shard(lambda x: lax.pmax(x[0], "x"))(x)),
     ("mean", lambda x, _: per_shard(lambda x: lax.pmean(x.mean(), "x"))(x)),
 ]

@@ -108,6 +108,11 @@ def _plain(values: list[Any]) -> list[Any]:
     return values
 
 
+def _require_no_refs(eqn: Any) -> None:
+    """A loop discards the results of a step in the padding, but could not undo a write."""
+    require(not any(isinstance(var.aval, jax.ref.AbstractRef) for var in eqn.invars))
+
+
 def _cond(sizes: Sizes, eqn: Any, index: Any, *operands: Any) -> Any:
     def branch(jaxpr: Any) -> list[Any]:
         return _plain(evaluate(sizes, jaxpr, operands))
@@ -118,7 +123,8 @@ def _cond(sizes: Sizes, eqn: Any, index: Any, *operands: Any) -> Any:
 def _while(sizes: Sizes, eqn: Any, *operands: Any) -> Any:
     test, body, first = eqn.params["cond_jaxpr"], eqn.params["body_jaxpr"], eqn.params["cond_nconsts"]
     last = first + eqn.params["body_nconsts"]
-    shape = test.out_avals[0].shape
+    if shape := test.out_avals[0].shape:
+        _require_no_refs(eqn)
 
     def goes_on(state: list[Any]) -> Any:
         """Under `vmap` each row has its own answer, and the padding must not keep the loop going."""
@@ -145,6 +151,8 @@ def _scan(sizes: Sizes, eqn: Any, *operands: Any) -> list[Any]:
     constant, carried = unstable.scan_counts(eqn.params)
     length, rows = eqn.params["length"], operands[constant + carried :]
     count = sizes.extent(length)
+    if varying([length]):
+        _require_no_refs(eqn)
 
     def step(carry: list[Any], at: Any) -> tuple[list[Any], list[Any]]:
         # A step in the padding reads the last row again, since a loop on garbage might not end.
