@@ -1,6 +1,5 @@
 """Runs a stage in this process, with no Ray."""
 
-import functools
 import time
 from typing import Any
 
@@ -8,11 +7,13 @@ import jax
 
 import xrt
 from xrt.config.load import load_config
-from xrt.orchestrator.plan import resolve_stage
-from xrt.stages.case import KINDS, Case
-from xrt.stages.group import Group
-from xrt.stages.loop import Bench, Measurements
-from xrt.stages.wiring import Site, Wiring
+from xrt.harness.bench import Bench
+from xrt.harness.samples import Measurements
+from xrt.harness.stage import Stage
+from xrt.orchestrator.planning.sweeps import expand
+from xrt.stages import KINDS
+from xrt.topology.group import Group
+from xrt.topology.wiring import Site, Wiring
 
 
 def one_host() -> Group:
@@ -28,18 +29,19 @@ def use_cpu_devices(count: int) -> None:
     jax.config.update("jax_num_cpu_devices", count)
 
 
-def typed_params(kind: str, **params: object) -> Any:
-    return _case(kind, params).typed_params()
+def stage_of(kind: str, **params: object) -> Any:
+    (stage,) = expand(load_config("smoke", ["stages={}"]), [kind], params, KINDS.__getitem__)[kind].stages
+    return stage
 
 
 def measure(kind: str, **params: object) -> Measurements:
-    return _verified(_case(kind, params))
+    return _verified(stage_of(kind, **params))
 
 
 def outside_samples(kind: str, **params: object) -> float:
     """The seconds of a case in which no device is in a timed sample."""
-    case, began = _case(kind, params), time.perf_counter()
-    timings = _verified(case).timings
+    stage, began = stage_of(kind, **params), time.perf_counter()
+    timings = _verified(stage).timings
     outside, reached = time.perf_counter() - began, 0.0
     for start, end in sorted((at["start"], at["start"] + at["seconds"] * at["repeats"]) for at in timings):
         outside -= max(0, end - max(start, reached))
@@ -47,13 +49,8 @@ def outside_samples(kind: str, **params: object) -> float:
     return outside
 
 
-def _case(kind: str, params: dict) -> Case:
-    (case,) = resolve_stage(load_config("smoke", ["stages={}"]), kind, params).cases(hosts=1)
-    return case
-
-
-def _verified(case: Case) -> Measurements:
-    bench = Bench(xrt.get_client(), one_host(), 0, {})
-    measured = bench.measure(functools.partial(KINDS[case.kind].run, case.typed_params()))
+def _verified(stage: Stage) -> Measurements:
+    bench = Bench(xrt.get_client(), one_host(), 0, {}, runs=stage.runs, warmup=stage.warmup)
+    measured = bench.measure(stage.run)
     assert measured.checks and all(check["passed"] for check in measured.checks)
     return measured

@@ -1,6 +1,6 @@
 """Times reading a run from a bucket whose every request takes 30 ms, against reading its files in turn.
 
-Needs SeaweedFS, as tests/test_buckets.py does.
+Needs SeaweedFS, as tests/results/test_buckets.py does.
 """
 
 import sys

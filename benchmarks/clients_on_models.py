@@ -11,8 +11,8 @@ from alone import one_host
 from interleaved import interleave, ratio
 
 import xrt
+from xrt.harness.bench import Bench
 from xrt.stages.llama_decode import Decoding, LlamaDecode
-from xrt.stages.loop import Bench
 from xrt.stages.resnet50 import Resnet50, Training
 
 ROUNDS = 40

@@ -16,6 +16,11 @@ PER_HOST = 4
 BEGAN = 1.8e9
 _SIZES = [2**power for power in range(12, 32, 2)]
 _STRATEGIES = ("simple", "pipelined", "pinned", "chunked")
+_TRAITS = {
+    "units": {"size": "bytes"},
+    "labels": {"op": "heading", "size": "always", "strategy": "value", "client": "value"},
+    "load": ["size"],
+}
 _COLLECTIVES = ("all_reduce", "all_gather", "all_to_all")
 
 
@@ -89,6 +94,8 @@ class Generator:
             **{"op": op, "fabric": fabric, "bytes": size, "ideal_seconds": size / rate, "clock": "host"},
             **{"host": host, "device": device, "iteration": iteration, "start": start, "seconds": seconds},
             **{"repeats": 1, "group_size": len(devices) if together else 1, **ends},
+            "collective": together,
+            "bus_factor": (1 + (op == "all_reduce")) * (1 - 1 / len(devices)) if together else None,
         }
 
     def _commit(self, kind: str, params: dict, parts: list[dict], hosts: int | None = None) -> None:
@@ -104,6 +111,7 @@ class Generator:
             ),
         }
         about = {"kind": kind, "repeat": 0, "params": json.dumps(params), "status": "passed"}
+        about["traits"] = json.dumps(_TRAITS)
         store.commit(shared | about | {"wall_seconds": self._now - began}, tables)
         self._now += 0.25
 

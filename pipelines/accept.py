@@ -31,6 +31,11 @@ def measure_all(flow: xrt.Workflow) -> Measured:
     return measured
 
 
+def plan_ahead(flow: xrt.Workflow) -> None:
+    for stage in flow.stages:
+        flow.run(stage)
+
+
 def pipeline(flow: xrt.Workflow) -> None:
     measured = measure_all(flow)
     judgements = [flow.judge(*results) for results in measured.values()]

@@ -28,10 +28,19 @@ HELD, FAILED, NOT_TRIED, UNFINISHED = "held", "FAILED", "not tried", "unfinished
 Outcome = tuple[str, str | None]
 
 
+def run(flow: xrt.Workflow, stage: str) -> list[xrt.StageResult]:
+    counts = flow.scaling_hosts if stage == "sub_meshes" else [flow.hosts]
+    return [flow.run(stage, hosts=count, trace=stage == "traces") for count in counts]
+
+
+def plan_ahead(flow: xrt.Workflow) -> None:
+    for stage in flow.stages:
+        run(flow, stage)
+
+
 def tried(flow: xrt.Workflow, stage: str, attempt_before: int) -> tuple[Outcome, int]:
     """The outcome, and the attempt that it ended on."""
-    counts = flow.scaling_hosts if stage == "sub_meshes" else [flow.hosts]
-    results = [flow.run(stage, hosts=count, trace=stage == "traces") for count in counts]
+    results = run(flow, stage)
     cases = [case for result in results for case in result.cases.to_pylist()]
     attempt = max(case["attempt"] for case in cases)
     if bad := [case for case in cases if case["status"] in ("failed", "error")]:

@@ -23,6 +23,11 @@ def compare_clients(flow: xrt.Workflow, result: xrt.StageResult) -> None:
             flow.finding("clients_differ", message, host=host, device=device)
 
 
+def plan_ahead(flow: xrt.Workflow) -> None:
+    for stage in flow.stages:
+        flow.run(stage, client=CLIENTS)
+
+
 def pipeline(flow: xrt.Workflow) -> None:
     is_decided = False
     for stage in flow.stages:

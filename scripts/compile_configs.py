@@ -9,7 +9,7 @@ from collections import Counter
 
 from xrt.config.load import load_config
 from xrt.config.shipped import named_configs
-from xrt.orchestrator.preview import describe_plan, would_fail
+from xrt.orchestrator.planning.preview import describe_plan, would_fail
 
 PODS = [
     ("v4", "2x2x4", 1),

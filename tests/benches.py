@@ -2,7 +2,6 @@
 
 import collections
 import ctypes
-import functools
 import gc
 
 import jax
@@ -10,12 +9,12 @@ import numpy as np
 
 import xrt
 from xrt.config.load import load_config
-from xrt.orchestrator.plan import resolve_stage
+from xrt.harness.bench import Bench
+from xrt.orchestrator.planning.sweeps import expand
 from xrt.runtime.pjrt import PjrtClient
-from xrt.stages.case import KINDS
-from xrt.stages.group import Group
-from xrt.stages.loop import Bench
-from xrt.stages.wiring import Site, Wiring
+from xrt.stages import KINDS
+from xrt.topology.group import Group
+from xrt.topology.wiring import Site, Wiring
 
 CONFIG = load_config("smoke")
 
@@ -27,14 +26,20 @@ def group(order=(2, 0, 3, 1), barrier=lambda: None, hosts=1, slices=1):
     return Group({jax.devices()[index]: ordinal for ordinal, index in enumerate(order)}, wiring, barrier)
 
 
+def sweep(config, name, **params):
+    """With no code of the user's tried."""
+    return expand(config, [name], params, KINDS.__getitem__)[name].stages
+
+
 def typed(stage, **params):
-    (case,) = resolve_stage(CONFIG, stage, params).cases(hosts=1)
-    return case.typed_params()
+    (only,) = sweep(CONFIG, stage, **params)
+    return only
 
 
 def measure(stage, client=None, on=None, trace=False, **params):
-    run = functools.partial(KINDS[stage].run, typed(stage, **params))
-    return Bench(client or xrt.get_client("pjrt"), on or group(), 0, {}, trace).measure(run)
+    made = typed(stage, **params)
+    bench = Bench(client or xrt.get_client("pjrt"), on or group(), 0, {}, trace, None, made.runs, made.warmup)
+    return bench.measure(made.run)
 
 
 def failed_devices(measured, check=None):

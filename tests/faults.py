@@ -6,7 +6,7 @@ from benches import memory_of
 
 import xrt
 from xrt.runtime import startup
-from xrt.stages.checks.scene import Scene
+from xrt.stages.spmd.checks.fixture import Fixture
 
 _patches = pytest.MonkeyPatch()
 
@@ -73,8 +73,8 @@ def nudge_results(launches=None):
 
 
 def draw_other_inputs():
-    real = Scene.__init__
-    _patches.setattr(Scene, "__init__", lambda scene, mesh, seed: real(scene, mesh, [*seed, 1]))
+    real = Fixture.__init__
+    _patches.setattr(Fixture, "__init__", lambda fixture, mesh, seed: real(fixture, mesh, [*seed, 1]))
 
 
 def build_other_programs():

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from xrt.runtime.absent import has_compiler
+from xrt.runtime.compile_only import has_compiler
 
 UPSTREAM_FILES = Path(__file__).parents[2] / "shared" / "data"
 

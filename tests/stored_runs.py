@@ -2,6 +2,7 @@
 
 import json
 
+from benches import CONFIG, sweep
 from support import ROOT
 
 from xrt.results.store import RunStore
@@ -11,6 +12,11 @@ FORMAT_1 = ROOT / "tests" / "runs" / "format-1"
 # It is a formula, markup for rich, HTML, Plotly and XML, and steers a terminal.
 ODD = '=1+1,"[red]</script><img src=x onerror=alert(1)><a href="http://x.invalid">a</a>&amp;%{y}]]>\x1b[2J'
 ODD_AS_SHOWN = ODD.replace("\x1b", "?")
+
+
+def traits(kind="host_device", **params):
+    """As a case of that kind stores them."""
+    return json.dumps(sweep(CONFIG, kind, **params)[0].traits())
 
 
 def with_odd_names(folder):
@@ -29,6 +35,7 @@ def with_odd_names(folder):
                 "events": [{"name": "case", "time": at, "seconds": 0.9}],
             }
             about = {"kind": "function", "repeat": 0, "params": params, "status": status, "reason": ODD}
+            about["traits"] = traits("function", target="a:b")
             store.commit(case | about, {name: make_table(name, rows[name], **case) for name in rows})
         store.finish("failed")
     return folder
@@ -41,7 +48,7 @@ def with_cases(folder, *cases, hosts=4):
         store.append("hosts", [{"host": at, "hostname": "h"} for at in range(hosts)])
         for at, case in enumerate(cases):
             row = {"stage": "s", "kind": "k", "case_id": str(at), "hosts": hosts, "repeat": 0, "attempt": 1}
-            row |= {"status": "passed"} | case | {"params": json.dumps(case["params"])}
+            row |= {"status": "passed", "traits": traits()} | case | {"params": json.dumps(case["params"])}
             shared = row | {"clock": "host", "start": at, "group_size": 1}
             timings = [{"device": sample["host"]} | sample for sample in case["timings"]]
             store.commit(row, {"timings": make_table("timings", timings, **shared)})

@@ -9,21 +9,23 @@ import subprocess
 import sys
 import time
 from pathlib import Path
-from unittest import mock
 
 import psutil
 import pyarrow.parquet as pq
 import pytest
 
 from xrt.config.load import load_config
+from xrt.harness.sandbox import Sandboxes
 from xrt.orchestrator.gangs import Gangs
+from xrt.orchestrator.pipelines import find_pipeline, loaded_pipeline
+from xrt.orchestrator.planning.planner import Planner
 from xrt.orchestrator.workflow import Workflow
 from xrt.pod import target
 from xrt.results.run import load_run
 from xrt.results.store import RunStore
-from xrt.stages.sharded.rehearsal import Rehearsals, rehearsals
 
 ROOT = Path(__file__).parents[1]
+TEST_FOLDERS = [str(at) for at in (ROOT / "tests", *sorted((ROOT / "tests").glob("[a-z]*/")))]
 XRT = [sys.executable, "-m", "xrt"]
 SMOKE_CASES = 10
 # Only a broken run comes near this.
@@ -199,16 +201,11 @@ class Quiet:
     case_ended = case_started
 
 
-@contextlib.contextmanager
-def one_rehearser():
+class SharedSandboxes(Sandboxes):
     """The targets of one module and folder share a process, which saves each of them the import of JAX."""
-    real = Rehearsals.ask
 
-    def shared(self, target, *question):
-        return real(self, f"{target.partition(':')[0]} in {Path.cwd().name}", *question)
-
-    with mock.patch.object(Rehearsals, "ask", shared):
-        yield
+    def ask(self, server, target, *question):
+        return super().ask(server, f"{target.partition(':')[0]} in {Path.cwd().name}", *question)
 
 
 @contextlib.contextmanager
@@ -216,13 +213,15 @@ def live_gang(folder, *overrides, config="smoke"):
     """A real gang, and a function that gives a Workflow on it with a store of its own."""
     config = load_config(config, overrides)
     with (
-        one_rehearser(),
-        rehearsals(PATIENCE),
-        Gangs(config, target.resolve(config.pod), [], new_store(folder), Quiet()) as gangs,
+        contextlib.closing(SharedSandboxes(PATIENCE)) as sandboxes,
+        loaded_pipeline(find_pipeline("bench")) as bench,
+        Gangs(
+            Planner(config, sandboxes), bench, target.resolve(config.pod), new_store(folder), Quiet()
+        ) as gangs,
     ):
         gang = gangs.up()
-        on_hosts(gang, lambda folder=str(ROOT / "tests"): sys.path.append(folder))
-        yield gang, lambda out: Workflow(config, gangs, new_store(out), Quiet())
+        on_hosts(gang, lambda folders=TEST_FOLDERS: sys.path.extend(folders))
+        yield gang, lambda out: Workflow(Planner(config, sandboxes), gangs, new_store(out), Quiet())
         gangs.finish()
 
 

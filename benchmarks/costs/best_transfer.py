@@ -8,7 +8,7 @@ from interleaved import collect, ratio
 
 from costs.rows import print_row
 from xrt.pod.machine import memcpy_seconds
-from xrt.stages.strategies import STRATEGIES
+from xrt.stages.host_device.strategies import STRATEGIES
 
 ROUNDS, SIZE = 11, 128 * 2**20
 NO_COPY = 3  # A rate this far above memcpy's would not be a copy.

@@ -9,10 +9,10 @@ from interleaved import interleave
 import xrt
 from costs.piped import as_pipeline
 from costs.rows import print_times
-from xrt.orchestrator.plan import resolve_stage
+from xrt.harness.bench import Bench
+from xrt.harness.case import Case
 from xrt.pod.host import Host
-from xrt.stages.case import KINDS, Case
-from xrt.stages.loop import Bench
+from xrt.stages import run_case
 
 HOSTS, BLOCKS, CASES_A_BLOCK = 4, 25, 20
 TINY = {"kind": "host_device", "size": 4, "direction": "h2d", "devices": 1, "runs": 1, "warmup": 0}
@@ -26,13 +26,13 @@ class Idle:
 def stages_alone(host: Host, cases: list[Case]) -> None:
     for case in cases:
         bench = Bench(xrt.get_client(), host._group(range(HOSTS)), case.seed, {})
-        bench.measure(functools.partial(KINDS[case.kind].run, case.typed_params()))
+        bench.measure(functools.partial(run_case, case))
 
 
 def pipeline(flow: xrt.Workflow) -> None:
     idle = [ray.remote(Idle).options(num_cpus=0).remote() for _ in range(HOSTS)]
     hosts, sizes = flow._gangs.latest._actors.handles, itertools.count(4, 4)
-    alone = resolve_stage(flow.config, "tiny", {}).cases(HOSTS) * CASES_A_BLOCK
+    alone = [at.case for at in flow._planner.cases(flow._gangs.latest.shape, "tiny")] * CASES_A_BLOCK
     rivals = {
         "whole": lambda: flow.run("tiny", size=list(itertools.islice(sizes, CASES_A_BLOCK))),
         "stage": lambda: ray.get([host.__ray_call__.remote(stages_alone, alone) for host in hosts]),

@@ -9,14 +9,14 @@ from collections.abc import Callable
 
 import jax
 import numpy as np
-from alone import measure, one_host, typed_params, use_cpu_devices
+from alone import measure, one_host, stage_of, use_cpu_devices
 from interleaved import collect
 
 import xrt
 from costs.rows import print_times
+from xrt.harness.patterns import tiled
 from xrt.runtime import shardings
-from xrt.stages.collective import Layout
-from xrt.stages.patterns import tiled
+from xrt.stages.collective import CollectivePrograms
 
 ROUNDS, RUNS, DEVICES, SIZE, SMALL = 31, 30, 2, 2**20, 1024
 
@@ -36,7 +36,10 @@ def bare(work: Callable[[], object]) -> float:
 
 
 def bare_all_reduce(**params: object) -> Callable[[], float]:
-    client, layout = xrt.get_client(), Layout(typed_params("collective", size=SMALL, **params), one_host())
+    client, layout = (
+        xrt.get_client(),
+        CollectivePrograms(stage_of("collective", size=SMALL, **params), one_host()),
+    )
     executable, (spec,) = client.compile(layout.timed.program), layout.pattern.input_specs
     small = client.transfer_to_device(np.zeros(spec.shape, spec.dtype), spec.sharding)
 

@@ -15,13 +15,13 @@ import ray
 import xrt
 from costs.piped import as_pipeline
 from costs.rows import plain, print_row, print_times
+from xrt.harness.case import Case
 from xrt.pod import rollcall
 from xrt.pod.host import Report
 from xrt.pod.machine import Room
 from xrt.pod.pulse import Vitals
 from xrt.results.tables import make_table, to_ipc
 from xrt.runtime.startup import Backend, LocalDevice
-from xrt.stages.case import Case
 
 COUNTS, ROUNDS, CASES, DEVICES, RUNS = (100, 1000), 3, 40, 4, 20
 SHARED = {"op": "h2d", "clock": "host", "fabric": "RAM", "seconds": 0.01, "repeats": 1, "group_size": 1}

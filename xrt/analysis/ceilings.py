@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from xrt.analysis.bandwidth import bus_factor, is_memory_kernel
 from xrt.analysis.grouping import grouped
 from xrt.config.hardware import Generation
 from xrt.config.values import format_size
@@ -16,7 +15,18 @@ from xrt.results.tables import Finding
 
 Sample = Mapping[str, Any]
 # The columns that an ideal time follows from.
-_SETTING = ["op", "fabric", "hops", "peer", "group_size", "bytes", "work", "work_unit"]
+_SETTING = [
+    "op",
+    "fabric",
+    "hops",
+    "peer",
+    "group_size",
+    "bytes",
+    "work",
+    "work_unit",
+    "bus_factor",
+    "dcn_factor",
+]
 _GIGA = 1e9
 # Published peaks are rounded, and a pair of chips can have two links.
 _TPU_MARGIN = 2.5
@@ -29,11 +39,10 @@ _SMALLEST_MEMCPY, _LARGEST_MEMCPY = 2**16, 2**26
 class TpuCeilings:
     generation: Generation
     devices_per_host: int
-    slices: int  # That the case runs on.
 
     def ideal_seconds(self, sample: Sample) -> float | None:
         peaks, sharing = self.generation.peaks, self.generation.devices_per_chip
-        op, size, members = sample["op"], sample["bytes"], sample["group_size"]
+        members = sample["group_size"]
         if sample["work_unit"] == "FLOP":
             return float(sample["work"] / members / (peaks.bf16_tflops * 1e12 / sharing))
         if sample["fabric"] == fabrics.DCN:
@@ -44,7 +53,7 @@ class TpuCeilings:
             fabrics.ICI: (sample["hops"] == 1 and peaks.ici_link) or peaks.ici_all_links,
         }
         rate = rates.get(sample["fabric"])
-        return size * bus_factor(op, members) / (rate * _GIGA) if rate else None
+        return _moved(sample) / (rate * _GIGA) if rate else None
 
     def least_credible_seconds(self, sample: Sample) -> float | None:
         if ideal := self.ideal_seconds(sample):
@@ -54,16 +63,12 @@ class TpuCeilings:
         return sample["bytes"] / sample["group_size"] / rate if sample["bytes"] else None
 
     def _between_slices(self, sample: Sample) -> float | None:
-        """Only a part of a collective's data leaves the slice, and all of the slice's hosts can carry it."""
         if not self.generation.peaks.dcn:
             return None
         rate = self.generation.peaks.dcn * _GIGA / self.generation.devices_per_chip
-        op, size, members = sample["op"], sample["bytes"], sample["group_size"]
         if sample["peer"] is not None:  # One pair can have its host's whole network card.
-            return float(size / (rate * self.devices_per_host))
-        slices = min(members, self.slices)
-        sharers = 1 if op == "all_to_all" else members / slices
-        return float(size * bus_factor(op, slices) / sharers / rate)
+            return float(sample["bytes"] / (rate * self.devices_per_host))
+        return float(sample["bytes"] * sample["dcn_factor"] / rate)
 
 
 @dataclass(frozen=True)
@@ -72,22 +77,30 @@ class CpuCeilings:
     cores: int
 
     def ideal_seconds(self, sample: Sample) -> float | None:
-        if sample["bytes"] is None:
+        if (size := sample["bytes"]) is None or sample["fabric"] is None:
             return None
-        op, size = sample["op"], sample["bytes"]
         # Caches make a small copy faster, so it is timed at a power of four just below the size.
         timed_at = min(max(4 ** ((size.bit_length() - 1) // 2), _SMALLEST_MEMCPY), _LARGEST_MEMCPY)
-        copied = size * bus_factor(op, sample["group_size"]) / (2 if is_memory_kernel(op) else 1)
+        copied = _moved(sample) / (2 if _is_kernel(sample) else 1)
         return float(copied / self.memcpy_rate(timed_at))
 
     def least_credible_seconds(self, sample: Sample) -> float | None:
         """A kernel can use every core, and a transfer only a few."""
-        cores = self.cores if is_memory_kernel(sample["op"]) else min(self.cores, _CORES_A_TRANSFER)
+        cores = self.cores if _is_kernel(sample) else min(self.cores, _CORES_A_TRANSFER)
         ideal = self.ideal_seconds(sample)
         return ideal and ideal / (_CPU_MARGIN_A_CORE * cores)
 
 
 Ceilings = TpuCeilings | CpuCeilings
+
+
+def _moved(sample: Sample) -> float:
+    return float(sample["bytes"] * (sample["bus_factor"] or 1))
+
+
+def _is_kernel(sample: Sample) -> bool:
+    """Within one device, so that its bus counts both what is read and what is written."""
+    return bool(sample["bus_factor"] and sample["group_size"] == 1)
 
 
 def with_ideal(timings: pa.Table, ceilings: Ceilings) -> pa.Table:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from xrt.analysis import comparison_cases, comparison_timings
-from xrt.analysis.comparison_cases import Case
+from xrt.analysis.comparison_cases import RepeatedCase
 from xrt.analysis.comparison_levels import COLUMNS, measure
 from xrt.analysis.comparison_noise import FALSE_ALARMS
 from xrt.analysis.comparison_setup import differences
@@ -117,10 +117,10 @@ def _why_disjoint(base: dict[str, set[str]], new: dict[str, set[str]]) -> str:
     return "cases match only if kind, parameters, host count, seed and your own code and files are all equal"
 
 
-def _identities(run: Run, cases: list[Case]) -> dict[str, set[str]]:
+def _identities(run: Run, cases: list[RepeatedCase]) -> dict[str, set[str]]:
     """The values that each part of a case's id takes in a run."""
     found: dict[str, set[str]] = {}
-    for case in map(Case.named, cases):
+    for case in map(RepeatedCase.named, cases):
         parts = {"kind": case["kind"], "hosts": case["hosts"], "seed": run.config.get("seed")}
         for name, value in (parts | case["params"]).items():
             found.setdefault(name, set()).add(str(value))

@@ -1,6 +1,5 @@
 """Matches the cases of two runs, and says what became of each."""
 
-import json
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -9,6 +8,7 @@ from typing import Any
 import pyarrow.compute as pc
 
 from xrt.results.run import Run
+from xrt.results.traits import described
 
 Row = dict[str, Any]
 _WORST_FIRST = ("failed", "error", "pending", "passed", "skipped")
@@ -16,7 +16,7 @@ _BROKEN = ("failed", "error")
 
 
 @dataclass(eq=False)
-class Case:
+class RepeatedCase:
     """A case of one run, together with its repeats."""
 
     rows: list[Row] = field(default_factory=list)
@@ -46,14 +46,12 @@ class Case:
         return min(self.rows, key=lambda row: _WORST_FIRST.index(row["status"]))
 
     def named(self) -> Row:
-        first = self.rows[0]
-        return {name: first[name] for name in ("stage", "case_id", "kind", "hosts")} | {
-            "params": json.loads(first["params"])
-        }
+        first = described(self.rows[0])
+        return {name: first[name] for name in ("stage", "case_id", "kind", "hosts", "params", "traits")}
 
 
-def cases_of(run: Run) -> list[Case]:
-    cases: dict[object, Case] = defaultdict(Case)
+def cases_of(run: Run) -> list[RepeatedCase]:
+    cases: dict[object, RepeatedCase] = defaultdict(RepeatedCase)
     by_key = {}
     for row in sorted(run.cases.to_pylist(), key=lambda row: row["repeat"] or 0):
         case = cases[row["stage"], row["kind"], row["params"], row["hosts"]]
@@ -74,14 +72,16 @@ def cases_of(run: Run) -> list[Case]:
     return list(cases.values())
 
 
-def matched(base: list[Case], new: list[Case]) -> list[tuple[Case | None, Case | None]]:
+def matched(
+    base: list[RepeatedCase], new: list[RepeatedCase]
+) -> list[tuple[RepeatedCase | None, RepeatedCase | None]]:
     """By id. Where several stages have the id, by the stage's name too, and then in order."""
     in_base = _by_id(base)
     namesakes = {
         case: other for case in new for other in _sharing(case, in_base) if other.stage == case.stage
     }
     taken = set(namesakes.values())
-    pairs: list[tuple[Case | None, Case | None]] = []
+    pairs: list[tuple[RepeatedCase | None, RepeatedCase | None]] = []
     for case in new:
         other = namesakes.get(case) or min(_sharing(case, in_base), key=taken.__contains__, default=None)
         taken |= {other} if other else set()
@@ -89,7 +89,7 @@ def matched(base: list[Case], new: list[Case]) -> list[tuple[Case | None, Case |
     return pairs + [(case, None) for case in base if case not in taken]
 
 
-def _by_id(cases: list[Case]) -> dict[str, list[Case]]:
+def _by_id(cases: list[RepeatedCase]) -> dict[str, list[RepeatedCase]]:
     found = defaultdict(list)
     for case in cases:
         for case_id in case.ids:
@@ -97,11 +97,11 @@ def _by_id(cases: list[Case]) -> dict[str, list[Case]]:
     return found
 
 
-def _sharing(case: Case, others: dict[str, list[Case]]) -> list[Case]:
+def _sharing(case: RepeatedCase, others: dict[str, list[RepeatedCase]]) -> list[RepeatedCase]:
     return [other for case_id in case.ids for other in others.get(case_id, [])]
 
 
-def changes(base: Case | None, new: Case | None) -> Iterator[tuple[str, str]]:
+def changes(base: RepeatedCase | None, new: RepeatedCase | None) -> Iterator[tuple[str, str]]:
     """The lists of the comparison that the case belongs in, each with why. Timings are judged apart."""
     if new and new.status in _BROKEN:
         yield _failure(base, new)
@@ -122,7 +122,7 @@ def changes(base: Case | None, new: Case | None) -> Iterator[tuple[str, str]]:
             yield "unjudged", f"NEW skipped the check {check}: {new.skipped_checks[check]}"
 
 
-def _failure(base: Case | None, new: Case) -> tuple[str, str]:
+def _failure(base: RepeatedCase | None, new: RepeatedCase) -> tuple[str, str]:
     known = base.failed_checks if base else {}
     if fresh := [check for check in new.failed_checks if check not in known]:
         others = f"; so do {', '.join(fresh[1:])}" if fresh[1:] else ""

@@ -28,7 +28,17 @@ class Timed(NamedTuple):
     hops: int | None
 
 
-COLUMNS = ("stage", "case_id", *Timed._fields, *Unit._fields, "iteration", "seconds", "bytes", "work")
+COLUMNS = (
+    "stage",
+    "case_id",
+    *Timed._fields,
+    *Unit._fields,
+    "iteration",
+    "seconds",
+    "bytes",
+    "work",
+    "collective",
+)
 
 
 class Level(NamedTuple):
@@ -46,6 +56,7 @@ class Measurement:
     units: int
     samples: int  # Iterations, however many devices took part in each.
     amount: tuple[int | None, float | None]  # Bytes and work.
+    is_link: bool
 
 
 # By stage and case id. None where there are too few samples.
@@ -89,7 +100,8 @@ def _measured(
     slowest = Level(*np.maximum(each[worst], np.median(each, axis=0)).tolist())
     (sample,) = batch.slice(rows[firsts[worst]], 1).to_pylist()
     where = Unit(*(sample[name] for name in Unit._fields))
-    return Measurement(typical, slowest, where, *shape, (sample["bytes"], sample["work"]))
+    is_link = where.peer is not None and not sample["collective"]
+    return Measurement(typical, slowest, where, *shape, (sample["bytes"], sample["work"]), is_link)
 
 
 def _levels(logs: np.ndarray) -> np.ndarray:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from xrt.analysis import comparison_noise as noise
-from xrt.analysis.comparison_cases import Case
+from xrt.analysis.comparison_cases import RepeatedCase
 from xrt.analysis.comparison_levels import FEWEST_SAMPLES, Measurement, Measurements, Timed
 
 Row = dict[str, Any]
@@ -16,7 +16,7 @@ Repeats = dict[Timed, list[Measurement]]  # Empty where no repeat has enough sam
 
 @dataclass(frozen=True)
 class Timing:
-    case: Case
+    case: RepeatedCase
     timed: Timed
     base: list[Measurement]
     new: list[Measurement]
@@ -29,7 +29,7 @@ class Timing:
         return [getattr(at, view) for at in self.base], [getattr(at, view) for at in self.new]
 
 
-def repeats_of(case: Case, measurements: Measurements) -> Repeats:
+def repeats_of(case: RepeatedCase, measurements: Measurements) -> Repeats:
     found: Repeats = defaultdict(list)
     for case_id in case.ids:
         for timed, measurement in measurements.get((case.stage, case_id), {}).items():
@@ -37,7 +37,7 @@ def repeats_of(case: Case, measurements: Measurements) -> Repeats:
     return dict(found)
 
 
-def paired(case: Case, base: Repeats, new: Repeats) -> Iterator[Timing | str]:
+def paired(case: RepeatedCase, base: Repeats, new: Repeats) -> Iterator[Timing | str]:
     """For each thing that BASE timed, the two sides, or why they cannot be compared."""
     for timed, before in base.items():
         other = _counterpart(timed, base, new)
@@ -92,6 +92,7 @@ def judged(timings: Sequence[Timing], platform: str | None, threshold: float) ->
         rows.append(
             timing.case.named()
             | timing.timed._asdict()
+            | {"is_link": timing.new[0].is_link}
             | {"base_samples": sum(at.samples for at in timing.base)}
             | {"new_samples": sum(at.samples for at in timing.new)}
             | _seconds(timing, "typical")

@@ -2,6 +2,7 @@
 
 import itertools
 import weakref
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
@@ -9,7 +10,6 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from xrt.analysis.bandwidth import bus_factor, has_bus_bandwidth
 from xrt.analysis.grouping import Groups
 from xrt.results.parts import Batch
 from xrt.results.run import Run
@@ -17,6 +17,7 @@ from xrt.results.run import Run
 Row = dict[str, Any]
 _SERIES = ["stage", "case_id", "op", "clock", "fabric", "hops"]
 _ENDS = ["host", "device", "peer_host", "peer"]
+_AMOUNTS = ("bytes", "work", "ideal_seconds", "bus_factor")
 _THREADS = 2
 _QUANTILES = {"min": 0, "p25": 0.25, "median": 0.5, "p75": 0.75, "max": 1}
 
@@ -57,10 +58,10 @@ def series_of(timings: Batch | pa.Table) -> list[Series]:
     ):
         own = units.take(rows).drop_columns("series")
         worst = own.slice(int(np.argmax(own["median_seconds"].to_numpy())), 1)
-        (slowest,), at_median = worst.to_pylist(), rates(key["op"], worst, median)
+        (slowest,), at_median = worst.to_pylist(), rates(worst, median)
         summary = {
             **{name: key[name] for name in _SERIES[2:]},
-            **{name: slowest[name] for name in ("bytes", "group_size", "work_unit")},
+            **{name: slowest[name] for name in ("bytes", "group_size", "work_unit", "collective")},
             "samples": samples,
             "median_seconds": median,
             "p25_seconds": low,
@@ -77,7 +78,7 @@ def _units(timings: Batch | pa.Table, series: np.ndarray, seconds: np.ndarray) -
     keys = ["device", "peer"]
     units = Groups(timings.select(keys).append_column("series", pa.array(series)), ["series", *keys])
     columns = {name: units.keys[name] for name in units.keys.column_names}
-    for some in (["host", "peer_host", "group_size", "work_unit"], ["bytes", "work", "ideal_seconds"]):
+    for some in (["host", "peer_host", "group_size", "work_unit", "collective"], list(_AMOUNTS)):
         columns |= zip(some, timings.select(some).take(units.firsts).columns, strict=True)
     quantiles = units.quantiles(seconds, [*_QUANTILES.values()])
     columns |= zip((f"{name}_seconds" for name in _QUANTILES), quantiles, strict=True)
@@ -91,18 +92,20 @@ def _numbers(timings: Batch | pa.Table, name: str) -> np.ndarray:
     return np.asarray(timings.select([name])[name].to_numpy())
 
 
-def rates(op: str, units: pa.Table, seconds: float | None = None) -> dict[str, np.ndarray]:
+def is_link(summary: Mapping[str, Any]) -> bool:
+    """Each pair of such a series was timed by itself, so links compare only with their like."""
+    return summary["slowest_peer"] is not None and not summary["collective"]
+
+
+def rates(units: pa.Table, seconds: float | None = None) -> dict[str, np.ndarray]:
     """Of each unit, at its own median unless `seconds` is given. One that does not apply is NaN."""
-    size, work, ideal, members, medians = (
-        _numbers(units, name) for name in ("bytes", "work", "ideal_seconds", "group_size", "median_seconds")
-    )
+    size, work, ideal, bus_factor, medians = (_numbers(units, name) for name in (*_AMOUNTS, "median_seconds"))
     taken = medians if seconds is None else seconds
     taken = np.where(taken > 0, taken, np.nan)
     rate = size / taken / 1e9
     return {
         "gb_per_second": rate,
-        # All the units of a series are in groups of one size.
-        "bus_gb_per_second": rate * (bus_factor(op, members[0]) if has_bus_bandwidth(op) else np.nan),
+        "bus_gb_per_second": rate * bus_factor,
         "work_per_second": work / taken,
         "share_of_ceiling": ideal / taken,
     }

@@ -19,7 +19,7 @@ _MAD_TO_SIGMA = 1.4826
 
 
 @dataclass(frozen=True)
-class Comparison:
+class Outliers:
     slow: dict[Unit, float]  # With the median seconds of its peers.
     has_judged: bool  # Any unit at all.
     has_judged_hosts: bool
@@ -47,7 +47,7 @@ class _Peers:
         return cls(median, max(least_margin, min(scatter, _ALWAYS_SLOW)))
 
 
-def compare(samples: Mapping[Unit, np.ndarray], tolerance: float) -> Comparison:
+def compare(samples: Mapping[Unit, np.ndarray], tolerance: float) -> Outliers:
     """`tolerance` is the share of the peers' rate that a unit may always lack."""
     least_margin, units = -math.log1p(-tolerance), list(samples)
     logs = np.log([np.median(samples[unit]) for unit in units])
@@ -64,7 +64,7 @@ def compare(samples: Mapping[Unit, np.ndarray], tolerance: float) -> Comparison:
         for unit in sorted(slow & peers.keys())
         if math.log(np.quantile(samples[unit], 0.25)) - peers[unit].median > least_margin / 2
     }
-    return Comparison(steady, bool(peers), bool(peers) and has_hosts)
+    return Outliers(steady, bool(peers), bool(peers) and has_hosts)
 
 
 def _peers_of_each(

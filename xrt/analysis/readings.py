@@ -11,8 +11,6 @@ import pyarrow.compute as pc
 
 from xrt.analysis.grouping import grouped
 
-# In the other kinds, all devices wait for the slowest, so their times say nothing of which it is.
-_EACH_BY_ITSELF = ("host_device", "memory", "matmul", "link", "runtime")
 # How often a thing is measured does not change what it is.
 _SAMPLING = ("runs", "warmup")
 
@@ -57,7 +55,7 @@ def read_off(cases: pa.Table, timings: pa.Table) -> Readings:
     timings = timings.filter(pc.field("clock") == "host").combine_chunks()
     seconds = timings["seconds"].to_numpy()
     readings: Readings = defaultdict(dict)
-    setting = ["stage", "case_id", "op", "fabric", "hops", "bytes", "work", "work_unit"]
+    setting = ["stage", "case_id", "op", "fabric", "hops", "bytes", "work", "work_unit", "collective"]
     for sample, rows in grouped(timings, [*setting, *Unit._fields]):
         case = by_key[sample["stage"], sample["case_id"]]
         params = json.loads(case["params"])
@@ -70,7 +68,7 @@ def read_off(cases: pa.Table, timings: pa.Table) -> Readings:
                 sample["fabric"],
                 sample["hops"],
             ),
-            *(None if case["kind"] in _EACH_BY_ITSELF else case["hosts"], case["stage"]),
+            *(case["hosts"] if sample["collective"] else None, case["stage"]),
             *_amount(sample["bytes"], sample["work"], sample["work_unit"]),
         )
         unit = Unit(*(sample[name] for name in Unit._fields))

@@ -8,8 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from xrt.analysis.digest import is_link
+from xrt.results.traits import sizes_of
+
 Row = Mapping[str, Any]
-SIZES = ("size", "total_size", "part_size")
 _FEWEST_SIZES = 3  # Two would fit exactly, and so say nothing about the error.
 
 
@@ -46,13 +48,12 @@ def scaling_points(cases: Sequence[Row]) -> list[dict[str, Any]]:
         first = members[0]
         for case, timing in members:
             speed_up = _speed_up((case, timing), first)
-            grows = case["params"].get("pairs") in (None, "auto", "all")  # Listed pairs stay as they are.
             points.append(
                 {
                     **_naming(case, timing),
                     "case_id": case["case_id"],
                     "timing": timing,
-                    "speed_up": speed_up if grows else None,
+                    "speed_up": None if case["traits"].get("is_fixed") else speed_up,
                     "efficiency": speed_up and speed_up * first[0]["hosts"] / case["hosts"],
                 }
             )
@@ -64,12 +65,12 @@ def size_fits(cases: Sequence[Row]) -> list[dict[str, Any]]:
     sweeps = defaultdict(list)
     for case, timing in sorted(_measured(cases), key=lambda member: member[0]["hosts"]):
         if timing["bytes"] is not None:
-            sweeps[_setting(case, timing, without=SIZES), case["hosts"]].append((case, timing))
+            sweeps[_setting(case, timing, any_size=True), case["hosts"]].append((case, timing))
     fits = []
     for _, members in sorted(sweeps.items()):
         sizes, seconds = ([timing[name] for _, timing in members] for name in ("bytes", "median_seconds"))
         if len(set(sizes)) >= _FEWEST_SIZES:
-            fits.append(_naming(*members[0], without=SIZES) | asdict(fit_line(sizes, seconds)))
+            fits.append(_naming(*members[0], any_size=True) | asdict(fit_line(sizes, seconds)))
     return fits
 
 
@@ -85,18 +86,19 @@ def _measured(cases: Sequence[Row]) -> Iterator[tuple[Row, Row]]:
             yield from ((case, timing) for timing in slowest.values())
 
 
-def _naming(case: Row, timing: Row, without: Sequence[str] = ()) -> dict[str, Any]:
+def _naming(case: Row, timing: Row, any_size: bool = False) -> dict[str, Any]:
+    without = sizes_of(case["traits"]) if any_size else ()
     params = {name: at for name, at in (case["base_params"] or case["params"]).items() if name not in without}
     return {
-        **{name: case[name] for name in ("stage", "scaling", "repeat", "hosts")},
+        **{name: case[name] for name in ("stage", "scaling", "repeat", "hosts", "kind", "traits")},
         **{name: timing[name] for name in ("op", "clock")},
-        **{name: timing[name] if timing["op"] == "receive" else None for name in ("fabric", "hops")},
+        **{name: timing[name] if is_link(timing) else None for name in ("fabric", "hops")},
         "params": params,
     }
 
 
-def _setting(case: Row, timing: Row, without: Sequence[str] = ()) -> str:
-    return json.dumps(_naming(case, timing, without) | {"hosts": None})
+def _setting(case: Row, timing: Row, any_size: bool = False) -> str:
+    return json.dumps(_naming(case, timing, any_size) | {"hosts": None, "traits": None})
 
 
 def _speed_up(point: tuple[Row, Row], base: tuple[Row, Row]) -> float | None:
@@ -126,7 +128,6 @@ def _throughput(case: Row, timing: Row) -> float:
     """In proportion to what all hosts get through in a second, from the amounts that really ran, or 0."""
     # Bus bandwidth, since on a perfect fabric it is the one that stays level as a collective grows.
     moved = timing["bus_gb_per_second"] or timing["gb_per_second"]
-    # Devices share out a model's work, but each of them takes part in every call to the runtime.
-    sharers = 1 if case["kind"] == "runtime" else timing["group_size"]
+    sharers = timing["group_size"] if timing["collective"] else 1
     for_one_device = moved or (timing["work_per_second"] or 0) / sharers
     return float(for_one_device * case["hosts"])

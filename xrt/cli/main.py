@@ -108,13 +108,13 @@ def plan(
 
     with exits.plain_errors():
         loaded = load_config(config, overrides or [])
-    # Only now, so that a mistake in the file is reported without waiting for JAX to import.
-    from xrt.orchestrator.preview import describe_plan, would_fail
-    from xrt.report.listings import print_plan
+        # Only now, so that a mistake in the file is reported without waiting for JAX to import.
+        from xrt.orchestrator.planning.preview import describe_plan, would_fail
+        from xrt.report.listings import print_plan
 
-    with exits.plain_errors(), naming_the_file(config, overrides or []):
-        say = functools.partial(text.console(stderr=True).print, soft_wrap=True)
-        planned = describe_plan(loaded, say if compiling else None)
+        with naming_the_file(config, overrides or []):
+            say = functools.partial(text.console(stderr=True).print, soft_wrap=True)
+            planned = describe_plan(loaded, say if compiling else None)
     if as_json:
         print(json.dumps(planned))
     else:
@@ -183,20 +183,25 @@ def explain(
     as_json: AsJson = False,
 ) -> None:
     """Say which parts of a function leave the devices, why, and how many bytes cross. Needs no TPU."""
-    from xrt.orchestrator.explaining import explain_named
-
     with exits.plain_errors():
+        from xrt.orchestrator.explaining import explain_named
+
         found = explain_named(function, arg or [], mesh, target, compiler)
     print(json.dumps(dataclasses.asdict(found)) if as_json else f"{found}\n\n{found.code}" if code else found)
 
 
 @app.command("list")
-def list_catalogue() -> None:
-    """List the configs, flag sets, stage kinds and checks."""
-    from xrt.orchestrator.catalogue import describe_catalogue
-    from xrt.report.listings import print_catalogue
+def list_catalogue(
+    kinds: Annotated[
+        list[str] | None, typer.Argument(metavar="KIND", help="A name, or MODULE:CLASS.")
+    ] = None,
+) -> None:
+    """List the configs, flag sets, stage kinds and checks, or just those kinds."""
+    with exits.plain_errors():
+        from xrt.orchestrator.planning.catalogue import describe_catalogue
+        from xrt.report.listings import print_catalogue
 
-    print_catalogue(describe_catalogue(), text.console())
+        print_catalogue(describe_catalogue(kinds or []), text.console())
 
 
 def run_pipeline(file: str, config: str) -> NoReturn:

@@ -1,6 +1,5 @@
 """Reads a user's text file, however an editor saved it."""
 
-import codecs
 import json
 import re
 from pathlib import Path
@@ -16,7 +15,6 @@ _SURROGATE_PAIR = re.compile(r"(?<!\\)\\ud[89ab][0-9a-f]{2}\\ud[c-f][0-9a-f]{2}"
 
 
 def read_text(path: Path, errors: str = "strict") -> str:
-    """UTF-8, or UTF-16 with a byte order mark."""
     try:
         with path.open("rb") as file:
             content = file.read(MAX_FILE_BYTES + 1)
@@ -24,15 +22,11 @@ def read_text(path: Path, errors: str = "strict") -> str:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
     if len(content) > MAX_FILE_BYTES:
         raise InputError(f"{path} is larger than the limit of {format_size(MAX_FILE_BYTES)}")
-    is_wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        text = content.decode("utf-16" if is_wide else "utf-8-sig", errors)
+        return content.decode(json.detect_encoding(content), errors)
     except UnicodeDecodeError as error:
         line = content.count(b"\n", 0, error.start) + 1
         raise InputError(f"{path}: line {line} is not UTF-8 text; save the file as UTF-8") from None
-    if "\0" in text:
-        raise InputError(f"{path} is not text, or is UTF-16 with no byte order mark; save it as UTF-8")
-    return text
 
 
 def read_mapping(path: Path, what: str) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import math
 import os
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
@@ -136,6 +137,36 @@ def chosen_backends(key: str, names: object) -> list[str]:
     return list(dict.fromkeys(values.parse(key, backend_name, name) for name in listed))
 
 
+def _within(what: str, holds: Callable[[float], bool]) -> Callable[[Any], float]:
+    def parser(value: float) -> float:
+        if not holds(value):
+            raise ValueError(f"expected {what}, found {value:g}")
+        return value
+
+    return parser
+
+
+_seconds = _within("seconds, above 0 and up to a week", lambda value: 0 < value <= _WEEK_SECONDS)
+_rate = _within("a rate above 0", lambda value: 0 < value < math.inf)
+# By section, the parsers of the keys whose types do not say all.
+_PARSERS: dict[str, dict[str, Callable[[Any], Any]]] = {
+    "retry": dict.fromkeys(["lost_hosts", "failures"], values.integer(0))
+    | {"errors_in_a_row": values.integer(1)}
+    | {"backoff": _within("seconds, from 0 up to a week", lambda value: 0 <= value <= _WEEK_SECONDS)},
+    "accept": {
+        "confirmations": values.integer(1),
+        "tolerance": _within("a share between 0 and 1, such as 0.1", lambda value: 0 < value < 1),
+    },
+    "timeouts": dict.fromkeys(asdict(Timeouts()), _seconds),
+    "scaling": {"mode": scaling_mode},
+    "pod": dict.fromkeys(["hosts", "devices_per_host", "slices"], values.integer(1))
+    | {"kind": values.choice("pod kind", ("auto", "local", "slice", "nodes")), "topology": values.topology}
+    | {"platform": values.choice("platform", ("auto", "tpu", "cpu"))},
+    "drill": {"host": values.integer(0), "times": values.integer(1), "delay": _seconds}
+    | {"kind": values.choice("drill", DRILLS)},
+}
+
+
 def checked(config: Config) -> Config:
     """Checks what types alone cannot, and gives every name its one spelling."""
     values.parse("seed", values.integer(0), config.seed)
@@ -143,72 +174,28 @@ def checked(config: Config) -> Config:
         raise InputError("out: expected a folder or a URI, found an empty text")
     if config.resume and config.out is None:
         raise InputError("resume=true needs `out`, to know which run to carry on with")
-    _check_retry(config.retry)
-    _check_accept(config.accept)
-    for name, seconds in asdict(config.timeouts).items():
-        if not 0 < seconds <= _WEEK_SECONDS:
-            raise InputError(
-                f"timeouts.{name}: expected seconds, above 0 and up to a week, found {seconds:g}"
-            )
+    if config.drill.kind is None and config.drill != DrillConfig():
+        raise InputError(f"drill.kind is not set, so no drill would run. Choose from: {', '.join(DRILLS)}.")
+    for name, parsers in _PARSERS.items():
+        given = {key: at for key in parsers if (at := getattr(getattr(config, name), key)) is not None}
+        parsed = {key: values.parse(f"{name}.{key}", parsers[key], given[key]) for key in given}
+        config = replace(config, **{name: replace(getattr(config, name), **parsed)})
+    for name, floor in config.accept.floors.items():
+        values.parse(f"accept.floors.{name}", _rate, floor)
+    if config.drill.stage is not None and config.drill.stage not in config.stages:
+        raise InputError(f"drill.stage: {unknown('stage', config.drill.stage, config.stages)}")
     runtime = RuntimeConfig(
         chosen_client("runtime.client", config.runtime.client),
         chosen_backends("runtime.static_dispatch_backends", config.runtime.static_dispatch_backends),
     )
-    counts = config.scaling.hosts
-    scaling = ScalingConfig(
-        None if counts is None else sweeps.expand("scaling.hosts", values.integer(1), counts),
-        values.parse("scaling.mode", scaling_mode, config.scaling.mode),
+    if (counts := config.scaling.hosts) is not None:
+        counts = sweeps.expand("scaling.hosts", values.integer(1), counts)
+    return replace(
+        config, pod=_checked_pod(config.pod), runtime=runtime, scaling=replace(config.scaling, hosts=counts)
     )
-    pod, drill = _checked_pod(config.pod), _checked_drill(config)
-    return replace(config, pod=pod, runtime=runtime, scaling=scaling, drill=drill)
-
-
-def _check_retry(retry: RetryConfig) -> None:
-    for name, least in (("lost_hosts", 0), ("failures", 0), ("errors_in_a_row", 1)):
-        values.parse(f"retry.{name}", values.integer(least), getattr(retry, name))
-    if not 0 <= retry.backoff <= _WEEK_SECONDS:
-        raise InputError(f"retry.backoff: expected seconds, from 0 up to a week, found {retry.backoff:g}")
-
-
-def _check_accept(accept: AcceptConfig) -> None:
-    values.parse("accept.confirmations", values.integer(1), accept.confirmations)
-    if accept.tolerance is not None and not 0 < accept.tolerance < 1:
-        raise InputError(
-            f"accept.tolerance: expected a share between 0 and 1, such as 0.1, found {accept.tolerance:g}"
-        )
-    for name, floor in accept.floors.items():
-        if not 0 < floor < math.inf:
-            raise InputError(f"accept.floors.{name}: expected a rate above 0, found {floor:g}")
-
-
-def _checked_drill(config: Config) -> DrillConfig:
-    drill = config.drill
-    if drill.kind is None:
-        if drill != DrillConfig():
-            raise InputError(
-                f"drill.kind is not set, so no drill would run. Choose from: {', '.join(DRILLS)}."
-            )
-        return drill
-    values.parse("drill.host", values.integer(0), drill.host)
-    values.parse("drill.times", values.integer(1), drill.times)
-    if not 0 < drill.delay <= _WEEK_SECONDS:
-        raise InputError(f"drill.delay: expected seconds, above 0 and up to a week, found {drill.delay:g}")
-    if drill.stage is not None and drill.stage not in config.stages:
-        raise InputError(f"drill.stage: {unknown('stage', drill.stage, config.stages)}")
-    return replace(drill, kind=values.parse("drill.kind", values.choice("drill", DRILLS), drill.kind))
 
 
 def _checked_pod(pod: PodConfig) -> PodConfig:
-    parsers: dict[str, Any] = {
-        "kind": values.choice("pod kind", ("auto", "local", "slice", "nodes")),
-        "platform": values.choice("platform", ("auto", "tpu", "cpu")),
-        "hosts": values.integer(1),
-        "devices_per_host": values.integer(1),
-        "slices": values.integer(1),
-        "topology": values.topology,
-    }
-    given = {name: value for name, value in asdict(pod).items() if name in parsers and value is not None}
-    pod = replace(pod, **{name: values.parse(f"pod.{name}", parsers[name], given[name]) for name in given})
     if pod.accelerator is not None:
         accelerator, topology = values.parse(
             "pod.accelerator", lambda name: hardware.slice_named(name, pod.topology), pod.accelerator

@@ -85,7 +85,7 @@ def expand_range(key: str, parser: Parser, given: Mapping[str, object], step: st
         raise InputError(f"{key}: a range needs start, end, and one of multiplier and {step}")
     start, end = (values.parse(f"{key}.{name}", parser, given[name]) for name in ("start", "end"))
     if not (isinstance(start, int) and isinstance(end, int)):
-        raise InputError(f"{key}: only numbers and sizes can be swept by a range; use a list")
+        raise InputError(f"{key}: only whole numbers and sizes can be swept by a range; use a list")
     if start > end:
         raise InputError(f"{key}: the range starts at {given['start']}, after its end {given['end']}")
 

@@ -9,6 +9,7 @@ from xrt.errors import InputError
 from xrt.wording import unknown
 
 T = TypeVar("T")
+N = TypeVar("N", int, float)
 
 MESH_AXES = "xyzwv"
 _PREFIXES = "KMGT"
@@ -70,11 +71,21 @@ def whole_number(value: object) -> int | None:
     return int(found) if found is not None and found.denominator == 1 else None
 
 
-def integer(minimum: int) -> Callable[[object], int]:
-    def parser(value: object) -> int:
-        found = whole_number(value)
-        if found is None or found < minimum:
-            raise ValueError(f"expected a whole number of at least {minimum}, found {value!r}")
+def integer(minimum: int | None) -> Callable[[object], int]:
+    return _at_least(minimum, "a whole number", whole_number)
+
+
+def real(minimum: int | None) -> Callable[[object], float]:
+    return _at_least(minimum, "a number", lambda value: None if number(value) is None else float(str(value)))
+
+
+def _at_least(minimum: int | None, what: str, read: Callable[[object], N | None]) -> Callable[[object], N]:
+    def parser(value: object) -> N:
+        found = read(value)
+        if found is None or (minimum is not None and found < minimum):
+            raise ValueError(
+                f"expected {what}{f' of at least {minimum}' * (minimum is not None)}, found {value!r}"
+            )
         return found
 
     return parser
@@ -89,7 +100,8 @@ def choice(
     what: str, names: Iterable[str], aliases: Mapping[str, str] | None = None
 ) -> Callable[[object], str]:
     known = list(names)
-    spellings = {folded(at): name for at, name in [*(aliases or {}).items(), *zip(known, known, strict=True)]}
+    short = {at: name for name in known for at in _SHORT_DTYPES.get(name, ())} | dict(aliases or {})
+    spellings = {folded(at): name for at, name in [*short.items(), *zip(known, known, strict=True)]}
 
     def parser(value: object) -> str:
         if (name := spellings.get(folded(value))) is None:
@@ -99,11 +111,6 @@ def choice(
     return parser
 
 
-def dtype(names: Iterable[str]) -> Callable[[object], str]:
-    known = list(names)
-    return choice("dtype", known, {short: name for name in known for short in _SHORT_DTYPES.get(name, ())})
-
-
 def optional(parser: Callable[[object], T], *words_for_none: str) -> Callable[[object], T | None]:
     def lenient(value: object) -> T | None:
         return None if value is None or str(value).strip().lower() in words_for_none else parser(value)
@@ -111,9 +118,9 @@ def optional(parser: Callable[[object], T], *words_for_none: str) -> Callable[[o
     return lenient
 
 
-def optional_text(value: object) -> str | None:
-    if value is not None and not (isinstance(value, str) and value):
-        raise ValueError(f"expected text, found {value!r}; it may need quotes")
+def text(value: object) -> str:
+    if not (isinstance(value, str) and value):
+        raise ValueError(f"expected text, found {value!r}{'; it may need quotes' * (value is not None)}")
     return value
 
 

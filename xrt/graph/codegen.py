@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from xrt.dispatch.table import DEVICE, HOST
 from xrt.graph.nodes import Node, Value
-from xrt.graph.plan import Block, Call, Control, Partition, Slot, Step
+from xrt.graph.plan import Call, Control, Partition, Region, Slot, Step
 from xrt.runtime import unstable
 
 _VARIABLE = re.compile(r"\b[dh]\d+\b")
@@ -17,7 +17,7 @@ class Code:
     With `watches` on, each step then passes itself, its operands and its results to `watch`.
     """
 
-    def __init__(self, plan: Block, watches: bool = False) -> None:
+    def __init__(self, plan: Region, watches: bool = False) -> None:
         self._watches = watches
         self._numbers: dict[Value, int] = {}
         self.named: dict[str, Step | Value] = {}  # What the function needs to find in its scope.
@@ -42,7 +42,7 @@ class Code:
     def _assign(self, targets: Sequence[Slot], sources: Sequence[Slot]) -> list[str]:
         return [f"{self._names(targets)} = {self._names(sources)}"] if targets else []
 
-    def _steps(self, block: Block) -> Iterator[str]:
+    def _steps(self, block: Region) -> Iterator[str]:
         for step in block.steps:
             yield from self._step(step)
 

@@ -13,7 +13,7 @@ from xrt.graph.codegen import Code
 from xrt.graph.collector import FALLBACK
 from xrt.graph.markers import host_op_name
 from xrt.graph.nodes import Value
-from xrt.graph.plan import Block, Call, Partition, Slot, Step
+from xrt.graph.plan import Call, Partition, Region, Slot, Step
 from xrt.graph.tracing import Traced
 
 Watch = Callable[[Any, Sequence[Any], Sequence[Any]], None]
@@ -29,7 +29,7 @@ class Executor:
     def __init__(
         self,
         traced: Traced,
-        plan: Block,
+        plan: Region,
         dispatcher: Dispatcher,
         direct: bool,
         watch: Watch | None = None,

@@ -34,7 +34,7 @@ class Call:
 
 
 @dataclass(eq=False)
-class Block:
+class Region:
     inputs: list[Slot]
     steps: list["Step"] = field(default_factory=list)
     outputs: list[Slot] = field(default_factory=list)
@@ -55,7 +55,7 @@ class Control:
 
     node: Node
     inputs: list[Slot]
-    blocks: list[Block]
+    blocks: list[Region]
     outputs: list[Slot]
 
 
@@ -64,7 +64,7 @@ Step = Slot | Partition | Call | Control
 
 @dataclass(eq=False)
 class _Scope:
-    block: Block
+    block: Region
     own: set[Value]
     parent: "_Scope | None"
     is_loop: bool
@@ -89,7 +89,7 @@ class _Scope:
         self.present.update(gives)
 
 
-class Planner:
+class StepPlanner:
     """With `fuses` off, each node runs alone. With `exposes` on, a partition returns all that it computes."""
 
     def __init__(self, marks: Marks, fuses: bool = True, exposes: bool = False) -> None:
@@ -100,7 +100,7 @@ class Planner:
             sides = self._result_sides(node) if node.blocks else [mark.side] * len(node.outputs)
             self._born.update(zip(node.outputs, sides, strict=True))
 
-    def plan(self, graph: Graph, sides: Sequence[str], jaxpr: Any) -> Block:
+    def plan(self, graph: Graph, sides: Sequence[str], jaxpr: Any) -> Region:
         returned = list(map(self._proper_side, graph.outputs))
         is_whole = graph.nodes and self._fused.issuperset(graph.nodes) and HOST not in returned
         takes_all = all(map(self._marks.is_device_value, graph.inputs))
@@ -127,8 +127,8 @@ class Planner:
         parent: _Scope | None,
         is_loop: bool = False,
         steps: Sequence[Node | Partition] | None = None,
-    ) -> Block:
-        block = Block(list(map(Slot, graph.inputs, takes)))
+    ) -> Region:
+        block = Region(list(map(Slot, graph.inputs, takes)))
         scope = _Scope(block, graph.own, parent, is_loop, set(block.inputs))
         for step in steps or self._steps(graph):
             if isinstance(step, Node) and step.blocks:

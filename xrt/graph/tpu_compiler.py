@@ -8,7 +8,7 @@ import jax
 
 from xrt.config import hardware
 from xrt.config.schema import Timeouts
-from xrt.runtime import absent, unstable
+from xrt.runtime import compile_only, unstable
 from xrt.runtime.child import Child, NoAnswerError
 
 # Takes StableHLO, and says why the compiler refuses it.
@@ -18,14 +18,15 @@ Compiler = Callable[[str], str | None]
 @contextlib.contextmanager
 def asking(accelerator: str) -> Iterator[Compiler]:
     """Compiles for one device of that generation's smallest slice."""
-    absent.require_compiler()  # The first question comes inside the user's trace, which would get the blame.
+    # The first question comes inside the user's trace, which would get the blame.
+    compile_only.require_compiler()
     shape = hardware.slice_shapes(accelerator, hardware.generations()[accelerator].topologies[0])[0]
     running: list[Child] = []
     with contextlib.ExitStack() as stack:
 
         def ask(module: str) -> str | None:
             if not running:
-                process = absent.compiler_process(f"{__name__}:serve", shape, 1, {}, Timeouts.case)
+                process = compile_only.compiler_process(f"{__name__}:serve", shape, 1, {}, Timeouts.case)
                 running.append(stack.enter_context(process))
             try:
                 refusal = running[0].ask(module)
@@ -38,12 +39,12 @@ def asking(accelerator: str) -> Iterator[Compiler]:
 
 
 def serve(pipe: Connection) -> None:
-    device = absent.absent_devices(*pipe.recv())[0]
+    device = compile_only.compile_only_devices(*pipe.recv())[0]
     pipe.send("ready")
     while True:
         try:
             unstable.compile_only(pipe.recv(), device)
         except jax.errors.JaxRuntimeError as error:
-            pipe.send(absent.gist(error))
+            pipe.send(compile_only.gist(error))
         else:
             pipe.send(None)

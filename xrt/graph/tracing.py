@@ -13,7 +13,7 @@ from xrt.graph.collector import collect
 from xrt.graph.importing import import_jaxpr
 from xrt.graph.markers import op_name
 from xrt.graph.nodes import Node, Value
-from xrt.graph.plan import Block, Planner
+from xrt.graph.plan import Region, StepPlanner
 from xrt.graph.support import Support
 from xrt.runtime import unstable
 from xrt.runtime.errors import ProgramError
@@ -54,8 +54,8 @@ class Traced:
         self._excludes = support.excludes
         self._sides = [operand.side for operand in operands]
 
-    def plan(self, mode: str, exposes: bool = False) -> Block:
-        return Planner(self.marks, mode == "fused", exposes).plan(self.graph, self._sides, self.jaxpr)
+    def plan(self, mode: str, exposes: bool = False) -> Region:
+        return StepPlanner(self.marks, mode == "fused", exposes).plan(self.graph, self._sides, self.jaxpr)
 
     def runs_on_devices(self, node: Node) -> bool:
         """Whether it could, wherever it does."""

@@ -50,7 +50,7 @@ def entrypoint(job: Job, out: str, shape: SliceShape, slices: int, say: Callable
     command = " ".join(map(_shell_word, ["python", "-m", "xrt", "run", job.config, *overrides, *pod]))
     if job.plan:
         # A mistake that is found only in the cluster costs a slice's start-up, and that for every retry.
-        from xrt.orchestrator.preview import describe_plan  # Brings in JAX and Ray.
+        from xrt.orchestrator.planning.preview import describe_plan
 
         _refuse_another_slice(load_config(job.config, overrides).pod, shape, slices)
         _check_place(job.config, say)

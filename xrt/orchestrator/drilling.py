@@ -1,20 +1,21 @@
 """Decides which cases a drill strikes."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from xrt.config.schema import DrillConfig
 from xrt.errors import InputError
-from xrt.orchestrator.plan import Stage
+from xrt.harness.drills import FATAL
+from xrt.harness.stage import Stage
+from xrt.orchestrator.planning.planner import PlannedCase
+from xrt.orchestrator.planning.sweeps import ExpandedStage
 from xrt.results.store import RunStore
-from xrt.stages.case import KINDS, Case
-from xrt.stages.drills import FATAL
 from xrt.wording import plural
 
 _STRIKES = "drill_strikes"
 
 
-def check_drill(drill: DrillConfig, stages: Sequence[Stage], hosts: int | None) -> None:
+def check_drill(drill: DrillConfig, sweeps: Mapping[str, ExpandedStage], hosts: int | None) -> None:
     """Refuses a drill that could do nothing, since the run would pass and the alert would seem broken."""
     if drill.kind is None:
         return
@@ -24,16 +25,17 @@ def check_drill(drill: DrillConfig, stages: Sequence[Stage], hosts: int | None) 
         )
     if drill.kind == "diverge" and hosts == 1:
         raise InputError("drill.kind is diverge, but one host has no other to differ from")
-    for stage in stages:
-        if stage.name == drill.stage and (why := _why_immune(drill, stage.kind)):
-            raise InputError(f"drill.kind is {drill.kind}, but the stage {stage.name} {why}")
+    if drill.stage and (why := _why_immune(drill, sweeps[drill.stage].stages[0])):
+        raise InputError(f"drill.kind is {drill.kind}, but the stage {drill.stage} {why}")
 
 
-def arm(drill: DrillConfig, store: RunStore, case: Case, hosts: Sequence[int]) -> DrillConfig | None:
+def arm(
+    drill: DrillConfig, store: RunStore, planned: PlannedCase, hosts: Sequence[int]
+) -> DrillConfig | None:
     """The drill, if it is to strike this case. The count is stored first, so a resumed run keeps it."""
-    strikes = store.manifest.get(_STRIKES, 0)
+    case, strikes = planned.case, store.manifest.get(_STRIKES, 0)
     is_aimed = drill.kind and drill.stage in (None, case.stage) and drill.host in hosts
-    if not is_aimed or _why_immune(drill, case.kind) or (drill.kind in FATAL and strikes >= drill.times):
+    if not is_aimed or _why_immune(drill, planned.stage) or (drill.kind in FATAL and strikes >= drill.times):
         return None
     store.describe(**{_STRIKES: strikes + 1})
     event = {
@@ -51,9 +53,9 @@ def has_missed(drill: DrillConfig, store: RunStore) -> bool:
     return drill.kind is not None and _STRIKES not in store.manifest
 
 
-def _why_immune(drill: DrillConfig, kind: str) -> str | None:
-    if drill.kind == "diverge" and kind == "host_device":
+def _why_immune(drill: DrillConfig, stage: Stage) -> str | None:
+    if drill.kind == "diverge" and not stage.runs_programs:
         return "runs no program"
-    if drill.kind == "slow" and "runs" not in KINDS[kind].parameters:
+    if drill.kind == "slow" and not stage.is_timed:
         return "times nothing"
     return None

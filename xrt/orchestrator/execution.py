@@ -4,19 +4,20 @@ import contextlib
 import functools
 import json
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from xrt.config.schema import DrillConfig
 from xrt.errors import InputError
+from xrt.harness.arrays import HostHelp
+from xrt.harness.user_code import UserError
 from xrt.orchestrator import drilling
-from xrt.orchestrator.fit import roomiest, why_too_large
 from xrt.orchestrator.inputs import shard_inputs
-from xrt.orchestrator.plan import refuse_changed_files, supply_for, why_idle
+from xrt.orchestrator.planning.fit import roomiest, why_too_large
+from xrt.orchestrator.planning.planner import PlannedCase, Planner
 from xrt.orchestrator.progress import Progress
 from xrt.orchestrator.rating import Rater
 from xrt.orchestrator.recovery import Recovery
@@ -24,17 +25,14 @@ from xrt.orchestrator.verdicts import failed_checks, why_stopped
 from xrt.pod.gang import Gang, Gathered
 from xrt.results.store import RunStore
 from xrt.results.tables import Finding, make_table
-from xrt.stages.arrays import HostHelp, Supply
-from xrt.stages.case import KINDS, Case, target_of
-from xrt.stages.sharded.target import TargetError
 
 
 class _Record:
     """What the store holds of one case. Each commit replaces the last."""
 
-    def __init__(self, case: Case, store: RunStore) -> None:
-        self.case, self._store = case, store
-        self.row: dict[str, Any] = case.row()
+    def __init__(self, planned: PlannedCase, store: RunStore) -> None:
+        self.planned, self._store = planned, store
+        self.row: dict[str, Any] = planned.row()
         self._wrong_so_far = 0
         self.start_clock()
 
@@ -44,7 +42,7 @@ class _Record:
     def commit(
         self, status: str, reason: str | None, findings: Sequence[Finding] = (), got: Gathered | None = None
     ) -> None:
-        case, store, got = self.case, self._store, got or Gathered({})
+        case, store, got = self.planned.case, self._store, got or Gathered({})
         seconds = time.perf_counter() - self._began
         self.row |= {"status": status, "reason": reason, "ran": got.ran, "wall_seconds": seconds}
         shared = {"case_id": case.id, "stage": case.stage, "attempt": store.attempt}
@@ -54,30 +52,30 @@ class _Record:
         store.save_traces(case.key, got.traces)
 
     def skip(self, why: str) -> None:
-        if target := target_of(self.case.kind, self.case.params):
+        if target := self.planned.assessment.traits.get("target"):
             finding = Finding("not_compared", f"{target} was not run: it {why}; check a smaller size")
             self.commit("failed", finding.headline, [finding])
         else:
             self.commit("skipped", why)
 
-    def while_running(self, refuse_changes: Callable[[], None], wrong: Sequence[Mapping[str, Any]]) -> None:
+    def while_running(self, wrong: Sequence[Mapping[str, Any]]) -> None:
         """A wrong result is committed on sight, so that no later crash can have it retried into a pass."""
         self._store.check_claim()
         if len(wrong) > self._wrong_so_far:
-            refuse_changes()
+            self.planned.refuse_changes()
             self._wrong_so_far, checks = len(wrong), make_table("checks", wrong)
             findings = failed_checks(checks)
             self.commit("failed", findings[0].headline, findings, Gathered({"checks": checks}))
 
 
-class Executor:
-    def __init__(self, recovery: Recovery, drill: DrillConfig, store: RunStore, progress: Progress) -> None:
-        self._recovery, self._drill, self._store, self._progress = recovery, drill, store, progress
+class CaseRunner:
+    def __init__(self, recovery: Recovery, planner: Planner, store: RunStore, progress: Progress) -> None:
+        self._recovery, self._planner, self._store, self._progress = recovery, planner, store, progress
         self._rater = Rater(recovery.gang(), store, progress.say)
 
-    def execute(self, case: Case) -> None:
-        store, record = self._store, _Record(case, self._store)
-        self._progress.case_started(case.row(), len(store.cases), len(store.planned))
+    def execute(self, planned: PlannedCase) -> None:
+        case, store, record = planned.case, self._store, _Record(planned, self._store)
+        self._progress.case_started(record.row, len(store.cases), len(store.planned))
         verdict = self._recovery.run(case.key, lambda gang: self._attempt(gang, record))
         if case.key not in store.cases:
             record.commit("error", verdict[0].headline)
@@ -86,31 +84,31 @@ class Executor:
 
     def _attempt(self, gang: Gang, record: _Record) -> None:
         record.start_clock()
-        case = record.case
+        planned, case, need = record.planned, record.planned.case, record.planned.assessment.footprint
         hosts, size = gang.shape.choose(case.hosts), gang.shape.size(case.hosts)
         # A changed file looks like a wrong result on every host. So it is ruled out before any is blamed.
-        refuse_changes = functools.partial(refuse_changed_files, case, size)
-        refuse_changes()
-        need, rooms = KINDS[case.kind].footprint(case.typed_params(), size), [gang.rooms[at] for at in hosts]
-        if why := why_idle(case, size) or why_too_large(need, size, rooms, hosts):
+        planned.refuse_changes()
+        rooms = [gang.rooms[at] for at in hosts]
+        if why := planned.assessment.why_skip or why_too_large(need, size, rooms, hosts):
             record.skip(why)
             return
-        with _suspecting_first(refuse_changes):
+        with _suspecting_changes_first(planned):
             helper, free, together = roomiest(need, rooms, hosts)
-            host_help = HostHelp(helper, free, together, functools.partial(gang.rehearse, helper))
-            supply = supply_for(case, size, host_help)
-            _deliver(gang, case, supply, hosts)
-            refuse_changes()
+            host_help = HostHelp(helper, free, together, functools.partial(gang.ask_sandbox, helper))
+            supply = planned.ask(planned.stage.supply, size, case.seed, self._planner.sandboxes, host_help)
+            shard_inputs(gang, supply.arrays, hosts)
+            planned.refuse_changes()
             if supply.input_shapes is not None:
                 record.row["input_shapes"] = json.dumps(supply.input_shapes)
-            drill = drilling.arm(self._drill, self._store, case, hosts)
-            watch = functools.partial(record.while_running, refuse_changes)
-            got = gang.run_case(case, hosts, supply.brief, drill, watch)
+            drill = drilling.arm(self._planner.config.drill, self._store, planned, hosts)
+            got = gang.run_case(case, hosts, supply.brief, drill, record.while_running)
             findings = why_stopped(case.stage, got.stops, supply.fingerprint)
         checks = got.tables["checks"]
         findings += failed_checks(checks, got.tables["outputs"].to_pylist())
+        if not findings and not checks.num_rows:
+            findings = [Finding("not_compared", f"{case.kind} checked no result, so it cannot pass")]
         if findings:
-            refuse_changes()
+            planned.refuse_changes()
         if [finding.kind for finding in findings] == ["out_of_memory"]:
             self._recovery.record(findings, case.key)
             record.commit("error", findings[0].headline)
@@ -123,19 +121,14 @@ class Executor:
         record.commit("failed" if findings else "passed", reason, findings, got)
 
 
-def _deliver(gang: Gang, case: Case, supply: Supply, hosts: Sequence[int]) -> None:
-    try:
-        shard_inputs(gang, supply.arrays, hosts)
-    except TargetError as error:
-        raise InputError(f"stages.{case.stage}: {error}") from None
-
-
 @contextlib.contextmanager
-def _suspecting_first(refuse_changes: Callable[[], None]) -> Iterator[None]:
+def _suspecting_changes_first(planned: PlannedCase) -> Iterator[None]:
     try:
         yield
-    except Exception:
-        refuse_changes()
+    except Exception as error:
+        planned.refuse_changes()
+        if isinstance(error, UserError):
+            raise InputError(f"stages.{planned.case.stage}: {error}") from None
         raise
 
 

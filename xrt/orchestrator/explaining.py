@@ -16,11 +16,11 @@ from xrt.errors import InputError
 from xrt.graph.compiled import explain
 from xrt.graph.explanation import Explanation, explanation_of
 from xrt.graph.support import support_for
-from xrt.stages import meshes
-from xrt.stages.sharded import target
-from xrt.stages.sharded.bound import Bound
-from xrt.stages.sharded.rehearser import cpu_mesh
-from xrt.stages.sharded.target import TargetError
+from xrt.harness.user_code import UserError, find, target_text
+from xrt.sharded import target
+from xrt.sharded.bound import Bound
+from xrt.sharded.server import cpu_mesh
+from xrt.topology import meshes
 
 _ARRAY = re.compile(r"(host:)?(\w+)\[((?: *\d+ *,?)*)\]", re.ASCII)
 _STATIC = "static:"
@@ -31,12 +31,12 @@ def explain_named(
     name: str, arguments: Sequence[str], mesh: str, platform: str, compiler: str | None
 ) -> Explanation:
     """With `arguments`, `name` is the function itself. Otherwise it is a target, as for the stage."""
-    name = values.parse("the function", target.target_text, name)
+    name = values.parse("the function", target_text, name)
     sides = tuple(abs(int(side)) for side in values.parse("--mesh", meshes.mesh_text, mesh).split("x"))
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_num_cpu_devices", math.prod(sides))
     try:
-        function = target.find(name)
+        function = find(name, "function")
         if arguments:
             given = [values.parse("--arg", _argument, text) for text in arguments]
             static = [at for at, text in enumerate(arguments) if text.strip().startswith(_STATIC)]
@@ -44,7 +44,7 @@ def explain_named(
                 return explain(function, *given, static_argnums=static, target=platform, compiler=compiler)
         with support_for(platform, compiler) as support:
             return explanation_of(_bound(name, sides).traced(support), "fused")
-    except TargetError as error:
+    except UserError as error:
         raise InputError(str(error)) from None
     except NotStaticError as error:
         raise InputError(
@@ -55,8 +55,8 @@ def explain_named(
 def _bound(name: str, sides: tuple[int, ...]) -> Bound:
     try:
         sharded = target.build(name, cpu_mesh(sides))
-    except TargetError as error:
-        raise TargetError(f"{error}\n{_ARG_HINT}") from None
+    except UserError as error:
+        raise UserError(f"{error}\n{_ARG_HINT}") from None
     return Bound(sharded, cpu_mesh(sides))
 
 

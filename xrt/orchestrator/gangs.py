@@ -6,20 +6,22 @@ from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from typing import Self
 
-from xrt.config.schema import Config, PodConfig
+from xrt.config.schema import PodConfig
 from xrt.errors import InputError
 from xrt.orchestrator import resumption
 from xrt.orchestrator.drilling import check_drill
-from xrt.orchestrator.plan import Stage, configured_cases, known_shape
+from xrt.orchestrator.pipelines import Pipeline
+from xrt.orchestrator.planning.dry_run import cases_ahead
+from xrt.orchestrator.planning.planner import Planner, known_shape
 from xrt.orchestrator.progress import Progress
 from xrt.pod.connection import connect
 from xrt.pod.errors import PodError
 from xrt.pod.gang import Gang
 from xrt.pod.reservation import Reservation, Seat, reserve
-from xrt.pod.subsets import PodShape
 from xrt.pod.target import Target
 from xrt.results.store import RunStore
 from xrt.results.tables import Finding
+from xrt.topology.subsets import PodShape
 from xrt.wording import plural
 
 
@@ -29,9 +31,9 @@ class Gangs:
     latest: Gang  # The last that came up. Its shape and its hosts' facts outlive it.
 
     def __init__(
-        self, config: Config, target: Target, stages: Sequence[Stage], store: RunStore, progress: Progress
+        self, planner: Planner, pipeline: Pipeline, target: Target, store: RunStore, progress: Progress
     ) -> None:
-        self._config, self._target, self._stages = config, target, stages
+        self._config, self._planner, self._pipeline, self._target = planner.config, planner, pipeline, target
         self._store, self._say = store, progress.say
         self._connection, self._holdings = contextlib.ExitStack(), contextlib.ExitStack()
         self._gang: Gang | None = None
@@ -107,17 +109,17 @@ class Gangs:
                 reserve(self._target.pod, limit, self._say, self._seats)
             )
         self._seats, pod = reservation.seats, _describe(self._target.pod, reservation)
-        check_drill(self._config.drill, self._stages, len(self._seats))
+        check_drill(self._config.drill, self._planner.configured, len(self._seats))
         self._store.describe(pod=pod)
         self._target = resumption.pinned(self._target, pod, reservation.platform)
         return reservation
 
     def _plan(self, shape: PodShape | None) -> None:
         if shape:
-            cases = configured_cases(self._config, self._stages, shape)
+            cases = cases_ahead(self._planner, self._pipeline, shape)
             if self._store.is_resumed:
                 resumption.refuse_changed_cases(self._store.location, self._store.planned.keys(), cases)
-            self._store.plan(case.row() for case in cases)
+            self._store.plan(at.row() for at in cases if at.case.key not in self._store.planned)
 
     def _confirm_setup(self, gang: Gang) -> None:
         """The roll call shows only that the hosts agree with each other."""

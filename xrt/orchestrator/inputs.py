@@ -2,8 +2,8 @@
 
 from collections.abc import Mapping, Sequence
 
+from xrt.harness.arrays import GlobalArray
 from xrt.pod.gang import Gang
-from xrt.stages.arrays import GlobalArray
 
 
 def shard_inputs(gang: Gang, arrays: Mapping[str, GlobalArray], hosts: Sequence[int]) -> None:

@@ -4,21 +4,24 @@ from xrt.analysis.acceptance import Standard
 from xrt.analysis.readings import read_off
 from xrt.config.schema import Config
 from xrt.errors import InputError
+from xrt.harness.users_stage import is_users
+from xrt.orchestrator.planning.planner import Planner
 from xrt.results import fabrics
 from xrt.results.run import Run, load_run
-from xrt.stages import collective_ops, memory
+from xrt.stages import KINDS
 from xrt.wording import unknown
 
 # CPU hosts share their cores, and so differ far more than chips do.
 _TOLERANCES = {"tpu": 0.1, "cpu": 0.6}
-_OPS = ("h2d", "d2h", "receive", "matmul", *memory.OPS, *collective_ops.OPS)
 _FABRICS = (fabrics.PCIE, fabrics.HBM, *fabrics.NEAREST_FIRST)
 
 
-def check_acceptance(config: Config) -> None:
-    known = dict.fromkeys([*config.stages, *_OPS, *_FABRICS])
+def check_acceptance(planner: Planner) -> None:
+    """Only a run shows the ops of a kind of the user's."""
+    config, is_open = planner.config, any(is_users(sweep.kind) for sweep in planner.configured.values())
+    known = dict.fromkeys([*config.stages, *(op for kind in KINDS.values() for op in kind.ops), *_FABRICS])
     for name in config.accept.floors:
-        if name not in known:
+        if name not in known and not is_open:
             raise InputError(f"accept.floors: {unknown('stage, op or fabric', name, known)}")
     _baseline(config)
 

@@ -1,21 +1,22 @@
 """Loads a pipeline file by its path."""
 
 import contextlib
-import inspect
 import itertools
+import runpy
 import sys
-import traceback
-import types
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from xrt.config import values
 from xrt.config.paths import user_path
 from xrt.config.shipped import named_pipelines
 from xrt.errors import InputError
+from xrt.harness.user_code import takes_one_argument, users_code
 from xrt.wording import unknown
 
-_MODULE = "xrt_pipeline"
+PLAN_AHEAD = "plan_ahead"
 _NEEDED_MODULES = ("xrt", "jax", "ray", "numpy", "pyarrow")
 
 
@@ -37,43 +38,30 @@ def refuse_shadows(pipeline: Path) -> None:
             raise InputError(f"{path} would be imported in place of the package {name}; rename it")
 
 
+@dataclass(frozen=True)
+class Pipeline:
+    path: Path
+    run: Callable[[Any], None]
+    plan_ahead: Callable[[Any], None] | None  # Asks for cases as `run` does, and has no other effect.
+
+
 @contextlib.contextmanager
-def loaded_pipeline(path: Path) -> Iterator[Callable[[Any], None]]:
+def loaded_pipeline(path: Path) -> Iterator[Pipeline]:
     """While it is loaded, the file can import its neighbours, as a script can."""
-    module = types.ModuleType(_MODULE)
-    module.__file__ = str(path)
-    sys.modules[_MODULE] = module  # Dataclasses look their module up.
     # The shipped ones have plain names, such as bench, which would hide the user's modules.
     folders = [] if path in named_pipelines().values() else [str(path.parent)]
     sys.path[:0] = folders
     try:
-        yield _pipeline_function(path, module)
+        yield values.parse("pipeline", _executed, path)
     finally:
         for folder in folders:
             sys.path.remove(folder)
-        sys.modules.pop(_MODULE, None)
 
 
-def _pipeline_function(path: Path, module: types.ModuleType) -> Callable[[Any], None]:
-    try:
-        exec(compile(path.read_bytes(), str(path), "exec"), vars(module))
-    except SyntaxError as error:
-        raise InputError(f"pipeline: {error.filename}, line {error.lineno}: {error.msg}") from None
-    except (Exception, SystemExit) as error:
-        frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
-        where = f", line {frames[-1].lineno}" if frames else ""
-        raise InputError(f"pipeline: {path}{where}: {type(error).__name__}: {error}") from None
-    function: Callable[[Any], None] = vars(module).get("pipeline")  # type: ignore[assignment]
-    try:
-        inspect.signature(function).bind("flow")
-    except TypeError:
-        raise InputError(f"pipeline: {path} must define a function `pipeline(flow)`") from None
-    return function
-
-
-def users_traceback(error: BaseException, path: Path) -> str:
-    """The traceback from the pipeline's own first frame on."""
-    frames = error.__traceback__
-    while frames is not None and frames.tb_frame.f_code.co_filename != str(path):
-        frames = frames.tb_next
-    return "".join(traceback.format_exception(type(error), error, frames or error.__traceback__)).strip()
+def _executed(path: Path) -> Pipeline:
+    with users_code(f"loading {path}"):
+        names = runpy.run_path(str(path), run_name="xrt_pipeline")
+    for name in ("pipeline", PLAN_AHEAD) if PLAN_AHEAD in names else ("pipeline",):
+        if not takes_one_argument(names.get(name)):
+            raise ValueError(f"{path} must define a function `{name}(flow)`")
+    return Pipeline(path, names["pipeline"], names.get(PLAN_AHEAD))

@@ -11,7 +11,7 @@ from xrt.config.hardware import generation_of
 from xrt.pod.gang import Gang
 from xrt.results.store import RunStore
 from xrt.results.tables import Finding
-from xrt.stages.group import GroupSize
+from xrt.topology.group import GroupSize
 
 
 class Rater:
@@ -33,7 +33,7 @@ class Rater:
                 functools.partial(self._memcpy_rate, gang), max(room.cores for room in gang.rooms.values())
             )
         elif self._generation:
-            limits = ceilings.TpuCeilings(self._generation, size.devices_per_host, size.slices)
+            limits = ceilings.TpuCeilings(self._generation, size.devices_per_host)
         else:
             return timings, []
         return ceilings.with_ideal(timings, limits), ceilings.implausible(timings, limits)

@@ -12,12 +12,12 @@ from xrt.config.load import restore_config
 from xrt.config.schema import Config
 from xrt.config.shipped import named_pipelines
 from xrt.errors import InputError
+from xrt.orchestrator.planning.planner import PlannedCase
 from xrt.pod import rollcall
 from xrt.pod.target import Target
 from xrt.results.layout import CaseKey
 from xrt.results.locations import with_keys_of, without_keys
 from xrt.results.run import Run
-from xrt.stages.case import Case
 
 # These change no result.
 _FREE_KEYS = ("out", "resume", "timeouts", "retry")
@@ -72,10 +72,10 @@ def pinned(target: Target, pod: Mapping[str, Any], platform: str) -> Target:
     return replace(target, pod=replace(target.pod, platform=platform, **shape))
 
 
-def refuse_changed_cases(location: str, planned: Collection[CaseKey], cases: Sequence[Case]) -> None:
+def refuse_changed_cases(location: str, planned: Collection[CaseKey], cases: Sequence[PlannedCase]) -> None:
     """With the same config and pod, only the user's code and files can change an id."""
     stages = {stage for stage, _ in planned}
-    for case in cases:
+    for case in (at.case for at in cases):
         if case.stage in stages and case.key not in planned:
             raise _refusal(location, f"the code or the files of the stage {case.stage} have changed")
 

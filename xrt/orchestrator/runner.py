@@ -2,20 +2,23 @@
 
 import contextlib
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from xrt.config.flags import load_flag_sets
 from xrt.config.schema import AcceptConfig, Config, ScalingConfig
 from xrt.config.shipped import named_pipelines
 from xrt.errors import InputError, StoreError
+from xrt.harness.sandbox import Sandboxes
+from xrt.harness.user_code import with_users_traceback
 from xrt.orchestrator import resumption
 from xrt.orchestrator.destination import choose_destination
 from xrt.orchestrator.drilling import check_drill
 from xrt.orchestrator.gangs import Gangs
 from xrt.orchestrator.judging import check_acceptance
-from xrt.orchestrator.pipelines import find_pipeline, loaded_pipeline, refuse_shadows, users_traceback
-from xrt.orchestrator.plan import Stage, configured_cases, known_shape, resolve_stages
+from xrt.orchestrator.pipelines import Pipeline, find_pipeline, loaded_pipeline, refuse_shadows
+from xrt.orchestrator.planning.dry_run import cases_ahead
+from xrt.orchestrator.planning.planner import Planner, known_shape
 from xrt.orchestrator.progress import Progress
 from xrt.orchestrator.workflow import Workflow
 from xrt.pod import rollcall
@@ -25,14 +28,7 @@ from xrt.results.layout import keys_of
 from xrt.results.run import Run, holds_run, load_run
 from xrt.results.store import RunStore
 from xrt.results.tables import Finding
-from xrt.stages.sharded.rehearsal import rehearsals
 from xrt.wording import plural
-
-
-def run_config(config: Config, progress: Progress) -> Run:
-    """Raises InputError for bad input. Any other failure ends in an `incomplete` run that says why."""
-    with rehearsals(config.timeouts.case):
-        return _run(config, progress)
 
 
 def resume_run(path: str, overrides: Sequence[str], progress: Progress) -> Run:
@@ -48,7 +44,8 @@ def resume_run(path: str, overrides: Sequence[str], progress: Progress) -> Run:
         raise
 
 
-def _run(config: Config, progress: Progress) -> Run:
+def run_config(config: Config, progress: Progress) -> Run:
+    """Raises InputError for bad input. Any other failure ends in an `incomplete` run that says why."""
     location = choose_destination(config.out, progress.say)
     earlier = load_run(location) if config.resume and holds_run(location) else None
     if earlier:
@@ -57,18 +54,25 @@ def _run(config: Config, progress: Progress) -> Run:
             progress.say(f"{earlier.out} is finished, so nothing is run.")
             return earlier
     refuse_shadows(path := find_pipeline(config.pipeline))
-    stages = resolve_stages(config)
-    target = _checked_target(config, stages, earlier)
-    _check_unused_keys(config, path, progress)
-    with loaded_pipeline(path) as pipeline, _open(location, config, earlier) as store:
+    with contextlib.closing(Sandboxes(config.timeouts.case)) as sandboxes, loaded_pipeline(path) as pipeline:
+        return _run(Planner(config, sandboxes), pipeline, location, earlier, progress)
+
+
+def _run(planner: Planner, pipeline: Pipeline, location: str, earlier: Run | None, progress: Progress) -> Run:
+    target = _checked_target(planner, pipeline, earlier)
+    _check_unused_keys(planner.config, pipeline.path, progress)
+    with _open(location, planner.config, earlier) as store:
         progress.say(f"Pod: {target.description}")
         progress.say(f"Results: {store.location}")
         if store.is_resumed:
             progress.say(f"Resuming after {plural(len(store.cases), 'finished case')}")
         # The outcome is stored before any clean-up, for which `ray job stop` leaves no time.
-        with contextlib.suppress(KeyboardInterrupt), Gangs(config, target, stages, store, progress) as gangs:
+        with (
+            contextlib.suppress(KeyboardInterrupt),
+            Gangs(planner, pipeline, target, store, progress) as gangs,
+        ):
             try:
-                _drive(pipeline, path, Workflow(config, gangs, store, progress), store)
+                _drive(pipeline, Workflow(planner, gangs, store, progress), store)
                 gangs.finish()
             except InputError as error:
                 if not store.cases and not store.is_resumed:
@@ -81,14 +85,15 @@ def _run(config: Config, progress: Progress) -> Run:
         return store.load()
 
 
-def _checked_target(config: Config, stages: Sequence[Stage], earlier: Run | None) -> Target:
+def _checked_target(planner: Planner, pipeline: Pipeline, earlier: Run | None) -> Target:
     """Finds every mistake that can be found without a pod."""
+    config = planner.config
     load_flag_sets(config.pod.flags)
-    check_acceptance(config)
+    check_acceptance(planner)
     target = resumption.target_like(earlier, resolve(config.pod)) if earlier else resolve(config.pod)
     shape = known_shape(target.pod, target.pod.slice_shape(), target.pod.hosts)
-    check_drill(config.drill, stages, shape.hosts if shape else target.pod.hosts)
-    cases = configured_cases(config, stages, shape) if shape else []
+    check_drill(config.drill, planner.configured, shape.hosts if shape else target.pod.hosts)
+    cases = cases_ahead(planner, pipeline, shape) if shape else []
     if earlier:
         resumption.refuse_changed_cases(earlier.out, set(keys_of(earlier.cases)), cases)
     return target
@@ -117,15 +122,16 @@ def _open(location: str, config: Config, earlier: Run | None) -> RunStore:
     return RunStore.create(location, config=resumption.storable(config), **facts)
 
 
-def _drive(pipeline: Callable[[Workflow], None], path: Path, flow: Workflow, store: RunStore) -> None:
+def _drive(pipeline: Pipeline, flow: Workflow, store: RunStore) -> None:
     try:
-        pipeline(flow)
+        pipeline.run(flow)
     except (InputError, StoreError):
         raise
     except (Exception, SystemExit) as error:
         flow._raise_failure()
-        message = f"the pipeline raised {type(error).__name__}: {error}\n{users_traceback(error, path)}"
-        raise PodError(Finding("pipeline_error", message)) from None
+        raise PodError(
+            Finding("pipeline_error", f"the pipeline raised {with_users_traceback(error)}")
+        ) from None
     store.finish(flow._verdict())
 
 

@@ -12,9 +12,10 @@ import pyarrow.compute as pc
 
 from xrt.analysis.checks import worst_first
 from xrt.errors import InputError
+from xrt.harness.agreement import CaseStopError, DivergenceError, Fingerprint, MistakeError, RefusalError
+from xrt.harness.audit import AUDIT
 from xrt.pod.blame import OUT_OF_MEMORY
 from xrt.results.tables import Finding
-from xrt.stages.agreement import CaseStopError, DivergenceError, Fingerprint, MistakeError, RefusalError
 from xrt.wording import numbered, plural
 
 _DIFF_LINES, _SIDE_LINES = 20, 6
@@ -31,7 +32,7 @@ def failed_checks(checks: pa.Table, outputs: Sequence[Mapping[str, Any]] = ()) -
     of_leaves = list(_failed_outputs(failed[0]["check"], leaves, hosts)) if leaves else []
     failed = [row for row in failed if row["device"] not in explained]
     # Every host compiles the same program, so a failed audit is no host's fault.
-    audits = dict.fromkeys(row["detail"] for row in failed if row["check"] == "audit")
+    audits = dict.fromkeys(row["detail"] for row in failed if row["check"] == AUDIT)
     return (
         of_leaves
         + [Finding("optimized_away", detail) for detail in audits]
@@ -43,7 +44,7 @@ def failed_checks(checks: pa.Table, outputs: Sequence[Mapping[str, Any]] = ()) -
                 row["device"],
             )
             for row in failed
-            if row["check"] != "audit"
+            if row["check"] != AUDIT
         ]
     )
 

@@ -3,26 +3,23 @@
 import json
 from collections.abc import Sequence
 from dataclasses import fields, replace
-from functools import cached_property
 from typing import Any
 
 import pyarrow as pa
 
 from xrt.analysis.acceptance import Judgement, Standard, judge
 from xrt.analysis.readings import read_off
-from xrt.config import values
-from xrt.config.schema import Config, scaling_mode
 from xrt.orchestrator import drilling
-from xrt.orchestrator.execution import Executor
+from xrt.orchestrator.execution import CaseRunner
 from xrt.orchestrator.gangs import Gangs
 from xrt.orchestrator.judging import standard_for
-from xrt.orchestrator.plan import resolve_stage, scaling_hosts, suited
+from xrt.orchestrator.planning.planner import Planner
 from xrt.orchestrator.progress import Progress
 from xrt.orchestrator.recovery import Recovery
 from xrt.results.layout import CaseKey
+from xrt.results.run import lazy_table
 from xrt.results.store import RunStore
 from xrt.results.tables import Finding
-from xrt.stages.case import target_of
 
 _NOT_FAILED = ("passed", "skipped")
 
@@ -34,35 +31,25 @@ class StageResult:
         self._store, self._keys = store, keys
         self.passed: bool = all(store.cases[key].status in _NOT_FAILED for key in keys)
 
-    @cached_property
-    def cases(self) -> pa.Table:
-        return self._store.read("cases", self._keys)
+    def _read(self, table: str) -> pa.Table:
+        return self._store.read(table, self._keys)
 
-    @cached_property
-    def timings(self) -> pa.Table:
-        return self._store.read("timings", self._keys)
-
-    @cached_property
-    def checks(self) -> pa.Table:
-        return self._store.read("checks", self._keys)
-
-    @cached_property
-    def outputs(self) -> pa.Table:
-        return self._store.read("outputs", self._keys)
+    cases, timings, checks, outputs = map(lazy_table, ("cases", "timings", "checks", "outputs"))
 
 
 class Workflow:
     """Runs stages on a pod, and replaces a gang that fails. xrt makes it and hands it to `pipeline(flow)`."""
 
-    def __init__(self, config: Config, gangs: Gangs, store: RunStore, progress: Progress) -> None:
+    def __init__(self, planner: Planner, gangs: Gangs, store: RunStore, progress: Progress) -> None:
+        config = planner.config
         recovery = Recovery(config.retry, gangs, store, progress.say)
         gang = recovery.gang()
         self.config = config
         self.hosts: int = len(gang.seats)
         self.platform: str = gang.platform
         self.stages: list[str] = list(config.stages)
-        self._gangs, self._store, self._progress = gangs, store, progress
-        self._executor = Executor(recovery, config.drill, store, progress)
+        self._planner, self._gangs, self._store, self._progress = planner, gangs, store, progress
+        self._runner = CaseRunner(recovery, planner, store, progress)
         self._standard: Standard = standard_for(config, gang.platform, gang.device_kind)
         # A resumed pipeline runs from its start, and says again what it had said.
         stored = store.appended("findings").select([item.name for item in fields(Finding)])
@@ -73,7 +60,7 @@ class Workflow:
     @property
     def scaling_hosts(self) -> list[int]:
         """The host counts of `scaling.hosts`, the most first."""
-        return scaling_hosts(self.config, self._gangs.latest.shape)
+        return self._planner.scaling_hosts(self._gangs.latest.shape)
 
     def run(
         self,
@@ -93,48 +80,27 @@ class Workflow:
         `trace` profiles these cases, as the config's `trace` does all.
         """
         self._raise_failure()
-        count = self.hosts if hosts is None else values.parse("hosts", values.integer(1), hosts)
-        repeat = values.parse("repeat", values.integer(0), repeat)
-        mode = values.parse("scaling", values.optional(scaling_mode), scaling)
-        cases = suited(
-            resolve_stage(self.config, stage, params).cases(count, repeat, mode), self._gangs.latest.shape
-        )
+        cases = self._planner.cases(self._gangs.latest.shape, stage, hosts, repeat, scaling, **params)
         try:
-            rows = [case.row() for case in cases]
+            rows = [planned.row() for planned in cases]
             self._store.plan(rows)
             self._progress.stage_started(rows)
-            for case in cases:
-                if case.key not in self._store.cases:
-                    self._executor.execute(replace(case, trace=trace))
+            for planned in cases:
+                if planned.case.key not in self._store.cases:
+                    self._runner.execute(replace(planned, case=replace(planned.case, trace=trace)))
         except BaseException as error:
             self._failure = error
             raise
-        return StageResult(self._store, [case.key for case in cases])
+        return StageResult(self._store, [planned.case.key for planned in cases])
 
-    def finding(
-        self,
-        kind: str,
-        message: str,
-        *,
-        host: int | None = None,
-        device: int | None = None,
-        peer: int | None = None,
-    ) -> None:
-        """Records something that a person should act on, and fails the run."""
+    def finding(self, kind: str, message: str, **where: int | None) -> None:
+        """Records something that a person should act on, with its host, device or peer, and fails the run."""
         self._has_findings = True
-        self.note(kind, message, host=host, device=device, peer=peer)
+        self.note(kind, message, **where)
 
-    def note(
-        self,
-        kind: str,
-        message: str,
-        *,
-        host: int | None = None,
-        device: int | None = None,
-        peer: int | None = None,
-    ) -> None:
+    def note(self, kind: str, message: str, **where: int | None) -> None:
         """Records a finding that does not fail the run."""
-        if (finding := Finding(kind, message, host, device, peer)) not in self._said_before:
+        if (finding := Finding(kind, message, **where)) not in self._said_before:
             self._store.record([finding])
 
     def conclude(self, sentence: str) -> None:
@@ -163,7 +129,7 @@ class Workflow:
 
     def _targets_never_run(self) -> list[str]:
         planned = self._store.planned
-        targets = {key: target_of(row["kind"], json.loads(row["params"])) for key, row in planned.items()}
+        targets = {key: json.loads(row["traits"]).get("target") for key, row in planned.items()}
         ran = {targets.get(key) for key in self._store.cases}
         return [target for target in dict.fromkeys(targets.values()) if target and target not in ran]
 

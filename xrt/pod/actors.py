@@ -11,6 +11,7 @@ from ray.exceptions import ActorDiedError, ActorUnavailableError, OutOfMemoryErr
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from xrt.config.schema import Timeouts
+from xrt.harness.user_code import UserError
 from xrt.pod import probes
 from xrt.pod.blame import KILLED, Evidence, Failure, blame
 from xrt.pod.deadline import Deadline
@@ -18,7 +19,7 @@ from xrt.pod.errors import GangError
 from xrt.pod.heartbeats import BEAT_SECONDS, Heartbeats, collect, on_node
 from xrt.pod.host import WATCH_GROUP, Host
 from xrt.pod.nodes import live_nodes
-from xrt.pod.probes import Identity
+from xrt.pod.probes import HostProcess
 from xrt.pod.pulse import Pulse
 from xrt.pod.reservation import Reservation
 from xrt.pod.watchdog import Alarm, Watchdog
@@ -26,6 +27,7 @@ from xrt.pod.watchdog import Alarm, Watchdog
 _POLL_SECONDS = 0.1
 # An error in the program reaches every host, but not at the same instant.
 _ECHO_SECONDS = 1
+_USERS_ECHO_SECONDS = 10  # Their code may have run for long since the last barrier.
 # Longer than Ray takes to give up a dead node.
 _INQUEST_SECONDS = 30
 _COLOURS = re.compile(r"\x1b\[[\d;]*m")
@@ -51,7 +53,7 @@ class Actors:
         self._seats, self._timeouts = reservation.seats, timeouts
         self._is_tpu = reservation.platform == "tpu"
         self.names = {seat.host: str(seat) for seat in self._seats}
-        self.identities: dict[int, Identity] = {}  # Known once the hosts have answered the roll call.
+        self.identities: dict[int, HostProcess] = {}  # Known once the hosts have answered the roll call.
         resources = {name: amount for name, amount in reservation.bundle.items() if name != "CPU"}
         actor_class = ray.remote(concurrency_groups={WATCH_GROUP: 1})(Host)  # type: ignore[call-overload]
         self.handles = [
@@ -74,7 +76,7 @@ class Actors:
         limit: Deadline | None = None,
         observe: Observer = lambda pulses, answers: None,
     ) -> dict[int, Any]:
-        """Calls the hosts that `arguments` names. Raises GangError with the verdict.
+        """Calls the hosts that `arguments` names. Raises GangError with the verdict, or UserError.
 
         Without a `limit` of its own, the call is part of a case.
         """
@@ -91,7 +93,10 @@ class Actors:
             if call.is_troubled or alarm or self._heartbeats.frozen(watchdog) or self._has_lost_a_node():
                 evidence = self._inquest(call, alarm)
                 observe(watchdog.pulses, call.answers)
-                raise GangError(*blame(evidence), lost_nodes=bool(evidence.gone))
+                findings, own = blame(evidence), [why for why in call.failures.values() if why.is_users]
+                if len(own) == len(call.called) and findings[0].kind in ("crashed_gang", "crashed_host"):
+                    raise UserError(f"on the hosts, {own[0].summary}\n{own[0].traceback}")
+                raise GangError(*findings, lost_nodes=bool(evidence.gone))
 
     def call_all(self, method: str, *arguments: Any, doing: str, limit: Deadline) -> dict[int, Any]:
         return self.call(method, dict.fromkeys(self.names, arguments), doing, limit)
@@ -121,7 +126,8 @@ class Actors:
     def _inquest(self, call: _Call, alarm: Alarm | None) -> Evidence:
         """Goes on listening until every host is accounted for."""
         beats, began = self._heartbeats, time.monotonic()
-        echo, limit = Deadline(_ECHO_SECONDS), Deadline(_INQUEST_SECONDS)
+        is_users = any(why.is_users for why in call.failures.values())
+        echo, limit = Deadline(_USERS_ECHO_SECONDS if is_users else _ECHO_SECONDS), Deadline(_INQUEST_SECONDS)
 
         def is_settled() -> bool:
             unheard = {host for host, when in beats.heard.items() if when < began} - beats.dead.keys()
@@ -164,7 +170,7 @@ class Actors:
         alive = {node.node_id for node in live_nodes()}
         return frozenset(seat.host for seat in self._seats if seat.node.node_id not in alive)
 
-    def _probe(self, probe: Callable[[Identity], object], hosts: Iterable[int]) -> dict[int, Any]:
+    def _probe(self, probe: Callable[[HostProcess], object], hosts: Iterable[int]) -> dict[int, Any]:
         """A node that is dying never answers, and Ray fails its task once it gives the node up."""
         gone = self._gone()
         pending = {on_node(self._seats[at], probe, self.identities[at]): at for at in hosts if at not in gone}

@@ -17,7 +17,7 @@ OUT_OF_MEMORY = re.compile(r"RESOURCE_EXHAUSTED|MemoryError\b|std::bad_alloc|Out
 _ENDED_BY_JAX = "JAX distributed service detected fatal errors"
 # What a healthy host raises when a peer, or the way to it, is gone.
 _PEER_TROUBLE = re.compile(
-    r"^(JaxRuntimeError|XlaRuntimeError|ValueError)\b.*"
+    r"(^| raised )(JaxRuntimeError|XlaRuntimeError|ValueError)\b.*"
     r"([Gg]loo|Connection (closed|reset|refused)|UNAVAILABLE|DEADLINE_EXCEEDED|[Cc]oordination)"
 )
 
@@ -28,6 +28,7 @@ class Failure:
 
     summary: str
     traceback: str | None = None  # None if the process ended, and raised nothing.
+    is_users: bool = False  # Their own code raised it.
 
 
 KILLED = Failure("its process was killed or crashed")
@@ -127,15 +128,19 @@ def _hang(evidence: Evidence) -> list[Finding]:
         return [Finding("hung_gang", f"{message}. Host {host} raised {why.summary}\n{why.traceback}")]
     if not alarm.is_stuck:
         return [Finding("timeout", f"the hosts were still making progress {doing} {alarm.words}")]
-    absent = sorted(alarm.compilers) or [host for host in unfinished if _is_absent(evidence, host)]
-    if len(absent) == len(evidence.called):
+    stragglers = sorted(alarm.compilers) or [host for host in unfinished if _is_straggler(evidence, host)]
+    if len(stragglers) == len(evidence.called):
         what = "still compiling" if alarm.compilers else "in work of its own"
         message = f"every host was {what} {doing} ({alarm.words}), so none is accused"
-        return [Finding("timeout", message + _stack(evidence, absent[0], f"The stack of host {absent[0]}"))]
-    if absent:
+        return [
+            Finding(
+                "timeout", message + _stack(evidence, stragglers[0], f"The stack of host {stragglers[0]}")
+            )
+        ]
+    if stragglers:
         reasons = {
-            at: f"{_missed(evidence, at, absent)} {doing} ({alarm.words}){_stack(evidence, at)}"
-            for at in absent
+            at: f"{_missed(evidence, at, stragglers)} {doing} ({alarm.words}){_stack(evidence, at)}"
+            for at in stragglers
         }
         return _accuse(evidence, "hung_host", reasons)
     inside = [host for host in unfinished if evidence.pulses[host].activity == activity.COLLECTIVE]
@@ -148,12 +153,12 @@ def _hang(evidence: Evidence) -> list[Finding]:
     return [Finding("hung_gang", message + _stack(evidence, stuck[0], f"The stack of host {stuck[0]}"))]
 
 
-def _is_absent(evidence: Evidence, host: int) -> bool:
+def _is_straggler(evidence: Evidence, host: int) -> bool:
     """Whether it keeps the others waiting: it is at work of its own, or it has passed a collective by."""
     own = evidence.pulses.get(host)
     if own is None or own.activity in (activity.WORKING, activity.COMPILING):
         return True
-    return own.activity == activity.MEETING and _is_behind(evidence, own)
+    return own.activity == activity.BARRIER and _is_behind(evidence, own)
 
 
 def _is_behind(evidence: Evidence, own: Pulse) -> bool:
@@ -165,11 +170,11 @@ def _is_behind(evidence: Evidence, own: Pulse) -> bool:
     )
 
 
-def _missed(evidence: Evidence, host: int, absent: Collection[int]) -> str:
+def _missed(evidence: Evidence, host: int, stragglers: Collection[int]) -> str:
     assert evidence.alarm
     if host in evidence.alarm.compilers:
         return "was still compiling"
-    others = sorted(at for at in evidence.unfinished if at not in absent and at in evidence.pulses)
+    others = sorted(at for at in evidence.unfinished if at not in stragglers and at in evidence.pulses)
     if not others:
         return "never finished what the others did"
     is_collective = any(evidence.pulses[at].activity == activity.COLLECTIVE for at in others)

@@ -10,8 +10,8 @@ from collections.abc import Iterator
 from urllib.parse import urlsplit
 
 import ray
-from ray._private import ray_constants
 
+from xrt.pod import unstable
 from xrt.pod.embedded import embedded_ray
 from xrt.pod.errors import PodError
 from xrt.pod.target import Target
@@ -28,6 +28,7 @@ def in_ray_job() -> bool:
 @contextlib.contextmanager
 def connect(target: Target) -> Iterator[None]:
     """A connection that the user made is used, and left open."""
+    unstable.require(on_tpu=target.pod.platform != "cpu")
     with contextlib.ExitStack() as stack:
         if target.pod.kind == "local":
             cluster = stack.enter_context(embedded_ray())
@@ -50,8 +51,7 @@ def _answering(address: str) -> str:
 
 @contextlib.contextmanager
 def _driver(address: str) -> Iterator[None]:
-    # Under `uv run`, Ray would build each host a new environment, and can hang doing so.
-    ray_constants.RAY_ENABLE_UV_RUN_RUNTIME_ENV = False
+    unstable.keep_environment_under_uv()
     try:
         _init(address)
         yield

@@ -1,14 +1,9 @@
-"""A private Ray cluster on this machine. It listens on loopback alone and connects nowhere else.
-
-It is built from Ray's own `Node`, as `ray.init()` is, because `ray start` refuses to join a loopback-only
-cluster and `ray.init()` always starts a dashboard process, which asks cloud metadata servers.
-"""
+"""A private Ray cluster on this machine. It listens on loopback alone and connects nowhere else."""
 
 import contextlib
 import itertools
 import os
 import secrets
-import site
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
@@ -16,13 +11,10 @@ from typing import Any
 
 import psutil
 import tenacity
-from ray._private import ray_constants, services
-from ray._private.node import Node
-from ray._private.parameter import RayParams
-from ray._private.utils import write_ray_address
-from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 
-from xrt.pod.environment import environment
+from xrt.config.environment import environment
+from xrt.errors import InputError
+from xrt.pod import unstable
 from xrt.pod.errors import PodError
 from xrt.results.tables import Finding
 
@@ -33,39 +25,22 @@ _OBJECT_STORE_BYTES = 512 * 2**20
 _EXIT_SECONDS = 10
 
 
-class _QuietNode(Node):
-    def start_api_server(self, **options: Any) -> None:
-        if not options["include_dashboard"]:
-            return
-        # The server skips its metadata probe when it finds this file in its home.
-        home = Path(str(self.temp_dir)) / "home"
-        home.mkdir()
-        (home / "ray_bootstrap_config.yaml").write_text("{}")
-        quiet = {
-            "HOME": str(home),
-            "PYTHONUSERBASE": site.getuserbase(),
-            "RAY_USAGE_STATS_REPORT_URL": "",  # It would report even that reports are off.
-        }
-        with environment(quiet):
-            super().start_api_server(**options)
-
-
 class EmbeddedRay:
     def __init__(self, scratch: Path, token: str) -> None:
         self.token = token
         self._scratch = scratch
-        self._nodes: list[Node] = []
+        self._nodes: list[unstable.LocalNode] = []
         self._numbers = itertools.count()
         # Noted early, since the children of a node that dies are no longer found under it.
         self._started: set[psutil.Process] = set()
 
     @property
     def address(self) -> str:
-        return str(self._nodes[0].gcs_address)
+        return self._nodes[0].address
 
     @property
     def is_up(self) -> bool:
-        return not self._nodes[0].dead_processes()
+        return self._nodes[0].is_up
 
     def start_head(self, resources: Mapping[str, float], job_server_port: int | None = None) -> None:
         self._start_node(
@@ -90,7 +65,7 @@ class EmbeddedRay:
         finally:
             _end(self._started)
         for node in self._nodes:
-            node.kill_all_processes(check_alive=False, wait=True)
+            node.reap()
 
     # Under load a raylet can abort while it waits for its agent.
     @tenacity.retry(
@@ -99,56 +74,31 @@ class EmbeddedRay:
     def _start_node(self, *, head: bool, **options: Any) -> None:
         # Nodes that share a folder race to unpack a job's working directory. Its name is short, for sockets.
         folder = self._scratch / str(next(self._numbers))
-        params = RayParams(
-            node_ip_address=LOOPBACK,
-            temp_dir=str(folder),
-            num_gpus=0,
-            object_store_memory=_OBJECT_STORE_BYTES,
-            include_log_monitor=False,  # type: ignore[arg-type]
-            # Free ports, since the defaults clash between nodes and with any other Ray here.
-            dashboard_agent_listen_port=0,
-            min_worker_port=0,
-            max_worker_port=0,
-            **options,
-        )
-        # Made in two steps, so that the processes of a start that fails halfway can be reaped.
-        node = _QuietNode.__new__(_QuietNode)
-        started: set[psutil.Process] = set()
+        node, started = unstable.LocalNode(), set[psutil.Process]()
         try:
-            with _noting_starts(started):
-                # `spawn_reaper` ends the node even when this process is killed.
-                Node.__init__(node, params, head=head, shutdown_at_exit=False, spawn_reaper=True)
+            node.start(
+                head,
+                lambda pid: started.add(psutil.Process(pid)),
+                node_ip_address=LOOPBACK,
+                temp_dir=str(folder),
+                num_gpus=0,
+                object_store_memory=_OBJECT_STORE_BYTES,
+                include_log_monitor=False,
+                # Free ports, since the defaults clash between nodes and with any other Ray here.
+                dashboard_agent_listen_port=0,
+                min_worker_port=0,
+                max_worker_port=0,
+                **options,
+            )
         except Exception as error:  # Ray raises bare Exceptions here.
             _end(_frozen(started))  # The next try needs their ports.
-            if hasattr(node, "removal_lock"):
-                node.kill_all_processes(check_alive=False, wait=True)
+            node.reap()
+            if isinstance(error, InputError):
+                raise
             raise PodError(Finding("no_pod", f"Ray could not start on this machine: {error}")) from error
         finally:
             self._started |= started | _children(started)
         self._nodes.append(node)
-        # A job looks for its cluster here. Failing that, it takes any Ray that runs on this machine.
-        write_ray_address(node.gcs_address, str(folder))
-
-
-@contextlib.contextmanager
-def _noting_starts(started: set[psutil.Process]) -> Iterator[None]:
-    """Notes each process as Ray starts it.
-
-    Ray's own list lacks a server that it gave up waiting for. Nor can one be found by its command line, which
-    Linux shows some milliseconds late.
-    """
-    start = services.start_ray_process
-
-    def noted(*arguments: Any, **options: Any) -> Any:
-        info = start(*arguments, **options)
-        started.add(psutil.Process(info.process.pid))
-        return info
-
-    services.start_ray_process = noted
-    try:
-        yield
-    finally:
-        services.start_ray_process = start
 
 
 def _children(processes: Iterable[psutil.Process]) -> set[psutil.Process]:
@@ -210,11 +160,7 @@ def embedded_ray() -> Iterator[EmbeddedRay]:
         scratch = stack.enter_context(
             tempfile.TemporaryDirectory(prefix="xrt", dir=parent, ignore_cleanup_errors=True)
         )
-        # Ray read these two before the environment changed.
-        stack.callback(setattr, ray_constants, "ENABLE_RAY_CLUSTER", ray_constants.ENABLE_RAY_CLUSTER)
-        ray_constants.ENABLE_RAY_CLUSTER = False
-        stack.callback(AuthenticationTokenLoader.instance().reset_cache)
-        AuthenticationTokenLoader.instance().reset_cache()
+        unstable.forget_settings(stack)
         stack.enter_context(environment(private))
         cluster = EmbeddedRay(Path(scratch), token)
         stack.callback(cluster.stop)

@@ -14,23 +14,23 @@ from ray.util.tpu import get_tpu_coordinator_env_vars
 from xrt.config.flags import load_flag_sets
 from xrt.config.schema import Config, DrillConfig
 from xrt.errors import InputError
+from xrt.harness.agreement import CaseStopError
+from xrt.harness.arrays import Block, Layout
+from xrt.harness.case import Case
 from xrt.pod import chips, clocks, host_environment, rollcall
 from xrt.pod.actors import Actors
 from xrt.pod.deadline import Deadline
 from xrt.pod.errors import PodError
 from xrt.pod.host import Report, Roster
 from xrt.pod.machine import Room
-from xrt.pod.probes import Identity
+from xrt.pod.probes import HostProcess
 from xrt.pod.pulse import Pulse
 from xrt.pod.reservation import Reservation, Seat
-from xrt.pod.subsets import PodShape
 from xrt.results.tables import Finding, from_ipc
 from xrt.runtime.shardings import Index
 from xrt.runtime.startup import Backend, Membership
-from xrt.stages.agreement import CaseStopError
-from xrt.stages.arrays import Block, Layout
-from xrt.stages.case import Case
-from xrt.stages.wiring import Site, Wiring
+from xrt.topology.subsets import PodShape
+from xrt.topology.wiring import Site, Wiring
 
 _LEAVE_SECONDS = 30
 _CHIPS_SECONDS = 30
@@ -70,7 +70,7 @@ class Gang:
         ):
             raise PodError(*findings)
         for host, answer in self._answers.items():
-            self._actors.identities[host] = Identity(answer["pid"], answer["started"], answer["log"])
+            self._actors.identities[host] = HostProcess(answer["pid"], answer["started"], answer["log"])
         if self.platform == "tpu":
             self._confirm_chips()
             self.confirm_chips_are_free(chips.DEVICE_FILES, _CHIPS_SECONDS)
@@ -173,11 +173,11 @@ class Gang:
         answers = self._actors.call("memcpy_seconds", arguments, "while timing memcpy")
         return float(answers[0])
 
-    def rehearse(self, host: int, *question: Any) -> Any:
-        """The host only waits for its helper, which looks like a stall. So the helper keeps the time."""
+    def ask_sandbox(self, host: int, *question: Any) -> Any:
+        """The host only waits for its sandbox, which looks like a stall. So the sandbox keeps the time."""
         seconds = self._config.timeouts.case
         limit, doing = Deadline(seconds + _MARGIN_SECONDS, "timeouts.case"), "while computing a reference"
-        answer = self._actors.call("rehearse", {host: (seconds, *question)}, doing, limit)[host]
+        answer = self._actors.call("ask_sandbox", {host: (seconds, *question)}, doing, limit)[host]
         if isinstance(answer, Exception):
             raise answer
         return answer

@@ -9,7 +9,7 @@ from ray.exceptions import ActorUnavailableError, RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from xrt.pod import probes
-from xrt.pod.probes import Identity, Sight
+from xrt.pod.probes import HostProcess, Sight
 from xrt.pod.reservation import Seat
 from xrt.pod.watchdog import Watchdog
 
@@ -17,7 +17,7 @@ BEAT_SECONDS = 1
 _LOOK_AFTER_SECONDS = 3
 
 
-def on_node(seat: Seat, probe: Callable[[Identity], object], identity: Identity) -> Any:
+def on_node(seat: Seat, probe: Callable[[HostProcess], object], identity: HostProcess) -> Any:
     there = NodeAffinitySchedulingStrategy(seat.node.node_id, soft=False)
     return ray.remote(probe).options(num_cpus=0, max_retries=0, scheduling_strategy=there).remote(identity)
 
@@ -44,7 +44,7 @@ def _answer_or_error(reference: Any) -> Any:
 
 class Heartbeats:
     def __init__(
-        self, seats: Sequence[Seat], handles: Sequence[Any], identities: Mapping[int, Identity]
+        self, seats: Sequence[Seat], handles: Sequence[Any], identities: Mapping[int, HostProcess]
     ) -> None:
         self._seats, self._handles, self._identities = seats, handles, identities
         self.dead: dict[int, RayError] = {}

@@ -1,6 +1,5 @@
 """The actor that runs on each host."""
 
-import contextlib
 import functools
 import os
 import socket
@@ -14,30 +13,28 @@ from typing import Any
 import psutil
 import ray
 import ray.util.tpu
-from ray._common.network_utils import build_address
-from ray._private.accelerators.tpu import wait_for_tpu_vfio_ready
 
 from xrt.config.flags import merged
 from xrt.config.schema import STATIC_DISPATCH, DrillConfig
-from xrt.pod import chips, machine, rollcall
+from xrt.harness.agreement import CaseStopError
+from xrt.harness.arrays import Layout, LocalParts
+from xrt.harness.bench import Bench
+from xrt.harness.case import Case
+from xrt.harness.drills import drilled
+from xrt.harness.sandbox import Sandboxes
+from xrt.harness.user_code import UserError
+from xrt.pod import chips, machine, rollcall, unstable
 from xrt.pod.blame import Failure
 from xrt.pod.pulse import Pulse, Vitals
 from xrt.results.tables import make_table, to_ipc
 from xrt.runtime import startup
 from xrt.runtime.activity import LEDGER
-from xrt.runtime.meeting import meeting_of
+from xrt.runtime.coordination import process_group
 from xrt.runtime.memory import memory_limit
 from xrt.runtime.shardings import Index
-from xrt.stages.agreement import CaseStopError
-from xrt.stages.arrays import Layout, LocalParts
-from xrt.stages.case import KINDS, Case
-from xrt.stages.drills import drilled
-from xrt.stages.group import Group
-from xrt.stages.loop import Bench
-from xrt.stages.meshes import parts_held
-from xrt.stages.sharded.rehearsal import Rehearsals
-from xrt.stages.sharded.target import TargetError
-from xrt.stages.wiring import Wiring
+from xrt.stages import KINDS, run_case
+from xrt.topology.group import Group
+from xrt.topology.wiring import Wiring
 
 # Methods in this group answer while the host is busy with a case.
 WATCH_GROUP = "watch"
@@ -72,8 +69,7 @@ class Host:
         self._host = host
         self._inputs: dict[str, LocalParts] = {}  # Of the next case.
         self._vitals = Vitals()
-        self._helpers = contextlib.ExitStack()
-        self._rehearsals: Rehearsals | None = None
+        self._sandboxes: Sandboxes | None = None
         # The case under way, or one that raised, with the columns that its rows share.
         self._running: tuple[Bench, dict[str, Any]] | None = None
         if slices == 1:
@@ -88,6 +84,9 @@ class Host:
         try:
             return getattr(self, method)(*arguments)
         except Exception as error:
+            if isinstance(error, UserError):
+                summary, _, frames = str(error).partition("\n")
+                return Failure(summary, frames, is_users=True)
             summary = f"{type(error).__name__}: {error}".partition("\n")[0]
             return Failure(summary, traceback.format_exc().strip())
         finally:
@@ -102,7 +101,7 @@ class Host:
             "pid": os.getpid(),
             "started": psutil.Process().create_time(),
             "tpu_chips": ray.util.tpu.get_num_tpu_chips_on_node(),
-            "log": ray._private.worker.global_worker.get_err_file_path(),
+            "log": unstable.error_log(),
         }
 
     @ray.method(concurrency_group=WATCH_GROUP)
@@ -119,14 +118,14 @@ class Host:
     def free_endpoint(self, address: str) -> str:
         with socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET) as probe:
             probe.bind((address, 0))
-            return str(build_address(address, probe.getsockname()[1]))
+            return f"{f'[{address}]' if ':' in address else address}:{probe.getsockname()[1]}"
 
     def join(self, member: startup.Membership, numa_interleave: bool) -> startup.Backend:
         if numa_interleave:
             machine.interleave_numa()
         if member.platform == "tpu":
             # Chips stay busy for seconds after their last user is killed, and libtpu does not retry.
-            wait_for_tpu_vfio_ready()
+            unstable.wait_for_chips()
         return startup.join(member)
 
     def take_roster(self, roster: Roster) -> machine.Room:
@@ -141,18 +140,18 @@ class Host:
     def memcpy_seconds(self, size_bytes: int) -> float:
         return machine.memcpy_seconds(size_bytes)
 
-    def rehearse(self, seconds: float, *question: Any) -> Any:
+    def ask_sandbox(self, seconds: float, *question: Any) -> Any:
         """Answers in a process of its own, which ends as the next case begins and gives its memory back."""
-        self._rehearsals = self._rehearsals or Rehearsals(self._helpers, seconds)
+        self._sandboxes = self._sandboxes or Sandboxes(seconds)
         try:
-            return self._rehearsals.ask(*question)
-        except TargetError as error:
+            return self._sandboxes.ask(*question)
+        except UserError as error:
             return error
 
     def expect(self, hosts: Sequence[int], layouts: Mapping[str, Layout]) -> dict[str, set[Index]]:
         """Makes room for the parts of each array that this host's devices hold, and says which they are."""
         group = self._group(hosts)
-        self._inputs = {name: LocalParts.blank(at, parts_held(at, group)) for name, at in layouts.items()}
+        self._inputs = {name: LocalParts.blank(at, group) for name, at in layouts.items()}
         return {name: set(local.parts) for name, local in self._inputs.items()}
 
     def receive(self, name: str, pieces: Mapping[Index, Any]) -> None:
@@ -160,10 +159,14 @@ class Host:
             self._inputs[name].receive(part, ray.get(piece))
 
     def run_case(self, case: Case, hosts: Sequence[int], brief: object, drill: DrillConfig | None) -> Report:
-        self._helpers.close()
-        self._rehearsals = None
+        if self._sandboxes:
+            self._sandboxes.close()
         client, inputs, self._inputs = startup.get_client(case.client), self._inputs, {}
-        bench = Bench(client, self._group(hosts), case.seed, inputs, self._roster.trace or case.trace, brief)
+        trace, sampling = (
+            self._roster.trace or case.trace,
+            (case.params.get(at, 0) for at in ("runs", "warmup")),
+        )
+        bench = Bench(client, self._group(hosts), case.seed, inputs, trace, brief, *sampling)
         shared = {
             "case_id": case.id,
             "stage": case.stage,
@@ -172,9 +175,9 @@ class Host:
             "host": self._host,
             "attempt": self._roster.attempt,
         }
-        stage = functools.partial(KINDS[case.kind].run, case.typed_params())
         self._running = bench, shared
-        measured = bench.measure(drilled(drill, case.kind, stage) if drill else stage)
+        run = functools.partial(run_case, case)
+        measured = bench.measure(drilled(drill, KINDS.get(case.kind), run) if drill else run)
         self._running = None
         rows = {name: getattr(measured, name) for name in ("timings", "checks", "outputs", "metrics")}
         tables = {name: to_ipc(make_table(name, rows[name], **shared)) for name in rows}
@@ -191,6 +194,6 @@ class Host:
         }
         devices = startup.devices_by_id([jax_id for host in hosts for jax_id in roster.jax_ids[host]])
         process_ids = frozenset(roster.process_ids[host] for host in hosts)
-        meeting = meeting_of(process_ids, roster.process_ids[self._host], roster.barrier_seconds)
+        processes = process_group(process_ids, roster.process_ids[self._host], roster.barrier_seconds)
         numbered = {device: ordinals[device.id] for device in devices}
-        return Group(numbered, roster.wiring, meeting.barrier, meeting.confer)
+        return Group(numbered, roster.wiring, processes.barrier, processes.host_reduce)

@@ -12,8 +12,8 @@ from pathlib import Path
 
 import numpy as np
 import psutil
-from ray._common.utils import get_system_memory
-from ray._private.utils import get_used_memory
+
+from xrt.pod import unstable
 
 # Ray kills a worker once 95% of a node's memory is in use.
 _USABLE = 0.9
@@ -35,8 +35,9 @@ class Room:
 def survey(device_bytes: int | None) -> Room:
     machine, kernel = psutil.virtual_memory(), Path("/proc/sys/kernel/random/boot_id").read_text().strip()
     pools = {kernel: int(machine.available - (1 - _USABLE) * machine.total)}
-    if (limit := get_system_memory()) < machine.total:
-        pools[f"{kernel} {socket.gethostname()}"] = int(_USABLE * limit - get_used_memory())
+    limit, used = unstable.container_memory()
+    if limit < machine.total:
+        pools[f"{kernel} {socket.gethostname()}"] = int(_USABLE * limit - used)
     return Room(device_bytes, pools, len(os.sched_getaffinity(0)), _numa_policy())
 
 

@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 
 import ray
-from ray._private.state import available_resources_per_node
+
+from xrt.pod import unstable
 
 SLICE_NAME = "ray.io/tpu-slice-name"
 WORKER_ID = "ray.io/tpu-worker-id"
@@ -12,7 +13,7 @@ POD_TYPE = "ray.io/tpu-pod-type"
 
 
 @dataclass(frozen=True)
-class Node:
+class RayNode:
     node_id: str
     hostname: str
     address: str
@@ -36,10 +37,10 @@ class Node:
         return all(self.free.get(name, 0) >= amount for name, amount in bundle.items())
 
 
-def live_nodes() -> list[Node]:
-    free = available_resources_per_node()
+def live_nodes() -> list[RayNode]:
+    free = unstable.free_resources()
     return [
-        Node(
+        RayNode(
             node["NodeID"],
             node["NodeManagerHostname"],
             node["NodeManagerAddress"],

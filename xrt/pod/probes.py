@@ -24,7 +24,7 @@ BUSY_SHARE_OF_A_CORE = 0.05
 
 
 @dataclass(frozen=True)
-class Identity:
+class HostProcess:
     """A host's process. Its start tells it from a later one with the same id."""
 
     pid: int
@@ -49,7 +49,7 @@ class Sight:
     stack: str
 
 
-def log_end(identity: Identity) -> str:
+def log_end(identity: HostProcess) -> str:
     """An abort in libtpu, XLA or JAX leaves its cause only in the host's standard error."""
     with Path(identity.log).open("rb") as log:
         log.seek(max(0, log.seek(0, 2) - _LOG_BYTES))
@@ -57,7 +57,7 @@ def log_end(identity: Identity) -> str:
     return "\n".join([line for line in lines if not _LOG_NOISE.search(line)][-_LOG_LINES:])
 
 
-def look_at(identity: Identity) -> Sight | None:
+def look_at(identity: HostProcess) -> Sight | None:
     """None if it has ended."""
     with contextlib.suppress(psutil.NoSuchProcess):
         if process := identity.process():
@@ -82,7 +82,7 @@ def _stack_of(pid: int) -> str:
     return "\n".join(f'  File "{file}", line {line}, in {name}' for name, file, line in reversed(deepest))
 
 
-def end(identity: Identity) -> None:
+def end(identity: HostProcess) -> None:
     """Returns once it is gone. Ray cannot make a stopped process leave by asking it."""
     while process := identity.process():
         with contextlib.suppress(psutil.NoSuchProcess):

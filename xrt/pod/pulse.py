@@ -14,7 +14,7 @@ _STEPS = ("transfers_in", "transfers_out", "copies", "compiles", "cache_hits", "
 class Pulse:
     activity: str
     stack: str = ""
-    steps: int = 0  # Transfers, compiles, launches and meetings so far.
+    steps: int = 0  # Transfers, compiles, launches and barriers so far.
     launches: Mapping[tuple[int, ...], int] = field(default_factory=dict)
     wrong: Sequence[Mapping[str, Any]] = ()  # The failed checks of the case under way, as rows.
     # Signs of work within one step. The last is None unless the steps have stood still since the last beat.
@@ -29,7 +29,7 @@ class Vitals:
 
     def pulse(self, wrong: Sequence[Mapping[str, Any]]) -> Pulse:
         counters = [client.metrics.snapshot() for client in startup.clients()]
-        steps = activity.LEDGER.meetings + int(sum(own[name] for own in counters for name in _STEPS))
+        steps = activity.LEDGER.barriers + int(sum(own[name] for own in counters for name in _STEPS))
         # Asking every socket takes long enough to show in a short sample, and short samples move the steps.
         received = sockets.bytes_received() if steps == self._steps else None
         self._steps = steps

@@ -16,7 +16,7 @@ from xrt.pod import slices
 from xrt.pod.connection import LOCAL_HOST_RESOURCE
 from xrt.pod.deadline import Deadline
 from xrt.pod.errors import GangError, PodError
-from xrt.pod.nodes import POD_TYPE, SLICE_NAME, TOPOLOGY, Node, live_nodes
+from xrt.pod.nodes import POD_TYPE, SLICE_NAME, TOPOLOGY, RayNode, live_nodes
 from xrt.results.tables import Finding
 from xrt.wording import plural
 
@@ -31,7 +31,7 @@ class Seat:
     host: int
     slice: int
     bundle: int
-    node: Node
+    node: RayNode
 
     def __str__(self) -> str:
         return f"host {self.host} ({self.node.hostname}, {self.node.address})"
@@ -95,7 +95,7 @@ def _reserve_nodes(pod: PodConfig, wait: _Wait, cleanup: contextlib.ExitStack) -
     # A node without CPUs is Ray's way to say "run nothing here", as on many heads.
     resource = "TPU" if on_tpu else "CPU"
 
-    def able() -> list[Node]:
+    def able() -> list[RayNode]:
         return [node for node in live_nodes() if node.resources.get(resource, 0) >= 1]
 
     def go_on(count: int, bundle: dict[str, float]) -> None:

@@ -33,7 +33,7 @@ _FLAGS = (
 
 
 def versions() -> dict[str, str]:
-    installed = {name: version for name in _PACKAGES if (version := _version(name))}
+    installed = {name: at.version for name in _PACKAGES for at in [*metadata.distributions(name=name)][:1]}
     return {"python": platform.python_version(), **installed, "xrt": VERSION, CODE: _code_digest()}
 
 
@@ -45,13 +45,6 @@ def flags(sets: Mapping[str, str]) -> dict[str, str]:
         del variables["TPU_LIBRARY_PATH"]
     given = {name: value for name in (*_FLAGS, *sets) if (value := " ".join(variables.get(name, "").split()))}
     return shown_variables(given)
-
-
-def _version(package: str) -> str | None:
-    try:
-        return metadata.version(package)
-    except metadata.PackageNotFoundError:
-        return None
 
 
 def _code_digest() -> str:

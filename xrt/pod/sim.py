@@ -9,10 +9,10 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
+from xrt.config.environment import environment
 from xrt.config.hardware import SliceShape
 from xrt.errors import InputError
 from xrt.pod.embedded import LOOPBACK, LOOPBACK_ONLY, EmbeddedRay, embedded_ray
-from xrt.pod.environment import environment
 from xrt.pod.errors import PodError
 from xrt.results.tables import Finding
 

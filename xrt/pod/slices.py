@@ -8,7 +8,7 @@ from xrt.config import hardware, values
 from xrt.config.hardware import SliceShape
 from xrt.config.schema import PodConfig
 from xrt.errors import InputError
-from xrt.pod.nodes import POD_TYPE, SLICE_NAME, TOPOLOGY, WORKER_ID, Node
+from xrt.pod.nodes import POD_TYPE, SLICE_NAME, TOPOLOGY, WORKER_ID, RayNode
 from xrt.wording import numbered, plural
 
 _LISTED = 8
@@ -18,7 +18,7 @@ _LISTED = 8
 class Slice:
     name: str
     shape: SliceShape
-    nodes: tuple[Node, ...]
+    nodes: tuple[RayNode, ...]
 
     @property
     def missing(self) -> list[int]:
@@ -42,7 +42,7 @@ class Slice:
         return f"slice '{self.name}' ({self.shape}, {', '.join(state)})"
 
 
-def find_slices(nodes: Iterable[Node]) -> list[Slice]:
+def find_slices(nodes: Iterable[RayNode]) -> list[Slice]:
     members = defaultdict(list)
     for node in nodes:
         if shape := _shape(node):
@@ -51,7 +51,7 @@ def find_slices(nodes: Iterable[Node]) -> list[Slice]:
     return sorted(found, key=lambda item: item.name)
 
 
-def _shape(node: Node) -> SliceShape | None:
+def _shape(node: RayNode) -> SliceShape | None:
     if not node.tpus or not {SLICE_NAME, WORKER_ID, TOPOLOGY, POD_TYPE} <= node.labels.keys():
         return None
     try:
@@ -87,7 +87,7 @@ def describe_wanted(pod: PodConfig, shape: SliceShape | None) -> str:
     return f"{count} of {pod.accelerator or pod.topology or 'any shape'}"
 
 
-def describe_found(nodes: Sequence[Node]) -> str:
+def describe_found(nodes: Sequence[RayNode]) -> str:
     slices = sorted(find_slices(nodes), key=lambda item: item.is_usable)
     found = [str(item) for item in slices[:_LISTED]]
     if len(slices) > _LISTED:

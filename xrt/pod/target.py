@@ -2,15 +2,14 @@
 
 import os
 from dataclasses import dataclass, replace
+from urllib.parse import urlsplit
 
 import ray
 import ray.util.tpu
-from ray._private import services
-from ray._private.accelerators.tpu import TPUAcceleratorManager
-from ray._private.utils import read_ray_address
 
 from xrt.config.schema import DEFAULT_LOCAL_HOSTS, PodConfig
 from xrt.errors import InputError
+from xrt.pod import unstable
 
 
 @dataclass(frozen=True)
@@ -36,7 +35,7 @@ def _cluster_address(pod: PodConfig) -> str | None:
     if ray.is_initialized():
         return None
     # Not Ray's "auto", which searches this machine's processes and would find other runs' private clusters.
-    given = os.environ.get("RAY_ADDRESS") or read_ray_address()
+    given = os.environ.get("RAY_ADDRESS") or unstable.started_cluster()
     if not given or given == "local":
         raise InputError(
             f"a pod of kind {pod.kind} needs a Ray cluster, and none is attached. Use `ray job submit` "
@@ -48,7 +47,9 @@ def _cluster_address(pod: PodConfig) -> str | None:
             "or set it to the head's HOST:PORT, or set pod.kind=local."
         )
     try:
-        return str(services.canonicalize_bootstrap_address_or_die(given))
+        if given != "auto" and urlsplit(f"//{given}").port is None:
+            raise ValueError("expected HOST:PORT")
+        return unstable.find_cluster() if given == "auto" else given
     except (ConnectionError, ValueError) as error:
         raise InputError(f"RAY_ADDRESS is {given}, which leads to no cluster: {error}") from None
 
@@ -67,8 +68,7 @@ def _resolve_local(pod: PodConfig) -> Target:
         return Target(pod, f"local CPU hosts{why}")
 
     # In a container that is told nothing about its slice, Ray's count of hosts would raise.
-    is_described = TPUAcceleratorManager.get_current_node_tpu_pod_type() is not None
-    slice_hosts = (is_described and ray.util.tpu.get_current_pod_worker_count()) or 1
+    slice_hosts = (unstable.knows_its_slice() and ray.util.tpu.get_current_pod_worker_count()) or 1
     if slice_hosts > 1:
         raise InputError(
             f"this machine is one of the {slice_hosts} hosts of a TPU slice, and its chips cannot start "

@@ -85,7 +85,7 @@ class Watchdog:
     def _is_at_work(self, last: Pulse, pulse: Pulse, seconds: float) -> bool:
         if pulse.activity == activity.COMPILING:
             return True
-        if pulse.activity == activity.MEETING:
+        if pulse.activity == activity.BARRIER:
             return False
         before, after = last.bytes_received, pulse.bytes_received
         if before is not None and after is not None and after - before > _BUSY_BYTES_A_SECOND * seconds:

@@ -144,20 +144,20 @@ def _namer(found: Row) -> Namer:
     stages: dict[str, dict[str, Row]] = defaultdict(dict)
     for key in ("timings", *_GATING, *_OTHERS):
         for row in found[key]:
-            stages[row["stage"]][row["case_id"]] = row["params"] | {"hosts": row["hosts"]}
+            stages[row["stage"]][row["case_id"]] = row
     labels = {
         (stage, case_id): label
         for stage, cases in stages.items()
-        for case_id, label in zip(cases, text.case_labels(list(cases.values())), strict=True)
+        for case_id, label in zip(cases, text.labels_of(list(cases.values())), strict=True)
     }
 
     def name(row: Row) -> str:
         op, hops = row.get("op"), row.get("hops")
         words = [
             row["stage"],
-            op if op not in (row["params"].get("op"), row["kind"], "receive") else None,
+            op if op and not text.is_op_implied(op, row, row["is_link"]) else None,
             labels[row["stage"], row["case_id"]],
-            row["fabric"] if op == "receive" else None,
+            row["fabric"] if row.get("is_link") else None,
             plural(hops, "hop") if hops else None,
             "(device)" if row.get("clock") == "device" else None,
         ]

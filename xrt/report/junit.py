@@ -1,6 +1,5 @@
 """A run as JUnit XML: a suite for each stage, a test for each case. It is green only if the run passed."""
 
-import json
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -11,6 +10,7 @@ import pyarrow.compute as pc
 
 from xrt.analysis.checks import summarize_checks, unpassed_outputs
 from xrt.report import outputs, text
+from xrt.report.summary import described_cases
 from xrt.results.run import Run
 from xrt.wording import printable
 
@@ -24,7 +24,7 @@ def junit(run: Run) -> bytes:
     findings, stages = defaultdict(list), defaultdict(list)
     for finding in run.findings.to_pylist():
         findings[finding["stage"], finding["case_id"]].append(finding)
-    for case in run.cases.to_pylist():
+    for case in described_cases(run):
         stages[case["stage"]].append(case)
     unchecked = run.checks.filter(pc.is_null(run.checks["passed"])).to_pylist()
     skipped = {(row["stage"], row["case_id"]): row["detail"] for row in unchecked}
@@ -72,16 +72,9 @@ def _verdict(suite: Element, run: Run, findings: Sequence[Row]) -> None:
 
 def _names(cases: Sequence[Row]) -> list[str]:
     """CI tools follow a test by its name, so the client and the host count are always in it."""
-    settings = [json.loads(case["params"]) for case in cases]
-    labels = text.case_labels(
-        [
-            {**params, "client": None, "repeat": case["repeat"]}
-            for params, case in zip(settings, cases, strict=True)
-        ]
-    )
     return [
-        f"{label or case['kind']} [{params['client']}, hosts={case['hosts']}]"
-        for label, params, case in zip(labels, settings, cases, strict=True)
+        f"{label or case['kind']} [{case['params']['client']}, hosts={case['hosts']}]"
+        for label, case in zip(text.labels_of(cases, client=None, hosts=None), cases, strict=True)
     ]
 
 

@@ -20,7 +20,7 @@ def print_plan(plan: Mapping[str, Any], console: Console) -> None:
     rows: list[list[str]] = []
     notes: list[str] = []
     for stage, cases in stages.items():
-        labels = text.case_labels([{**case["params"], "hosts": case["hosts"]} for case in cases])
+        labels = text.labels_of(cases)
         remarks: defaultdict[str, list[str]] = defaultdict(list)
         for label, case in zip(labels, cases, strict=True):
             device, host = (format_size(case[f"{side}_memory_bytes"]) for side in ("device", "host"))
@@ -69,20 +69,16 @@ def _remarks(case: Mapping[str, Any]) -> list[str]:
 
 
 def print_catalogue(catalogue: Mapping[str, Any], console: Console) -> None:
-    console.print(text.table(["config", "what it does"], catalogue["configs"].items()))
-    console.print()
-    console.print(text.table(["flag set", "what it does"], catalogue["flag_sets"].items()))
+    for what, described in catalogue["shipped"].items():
+        console.print(text.table([what, "what it does"], described.items()), "")
     for name, kind in catalogue["kinds"].items():
-        console.print(f"\nStage kind {name}: {kind['about']}", style="bold")
-        rows = [
-            [parameter, _default(item["default"]), item["about"]]
-            for parameter, item in kind["parameters"].items()
-        ]
-        console.print(text.table(["parameter", "default", "meaning"], rows))
-    console.print("\nEvery stage also takes `client`. A list or a range sweeps a parameter.\n")
-    checks = [[name, " ".join(at["tags"]), at["about"]] for name, at in catalogue["checks"].items()]
-    console.print(text.table(["spmd check", "tags", "what it shows"], checks))
+        console.print(f"Stage kind {name}: {kind['about']}", style="bold")
+        rows = [[at, _default(default), about] for at, (default, about) in kind["parameters"].items()]
+        console.print(text.table(["parameter", "default", "meaning"], rows), "")
+        if kind["appendix"]:
+            console.print(text.table(kind["appendix"][0], kind["appendix"][1:]), "")
+    console.print("Every stage also takes `client`. A list or a range sweeps a parameter.")
 
 
 def _default(value: object) -> str:
-    return "all" if isinstance(value, list) else "none" if value is None else str(value)
+    return ", ".join(map(str, value)) if isinstance(value, list) else "none" if value is None else str(value)

@@ -1,7 +1,6 @@
 """Progress on standard error: a live bar on a terminal, plain lines in a log."""
 
 import contextlib
-import json
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -17,6 +16,7 @@ from rich.progress import (
 
 from xrt.redaction import redacted
 from xrt.report import text
+from xrt.results.traits import described
 from xrt.wording import plural
 
 
@@ -26,7 +26,7 @@ class PlainProgress:
         self._names: dict[str, str] = {}
 
     def stage_started(self, cases: Sequence[Mapping[str, Any]]) -> None:
-        labels = text.case_labels([json.loads(case["params"]) for case in cases])
+        labels = text.labels_of(list(map(described, cases)))
         self._names = {
             case["case_id"]: f"{case['stage']} {label}".strip()
             + (f" on {plural(case['hosts'], 'host')}" if case["scaling"] else "")

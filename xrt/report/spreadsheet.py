@@ -79,7 +79,7 @@ def _rows(run: Run) -> Iterator[pa.Table]:
 def _timed(series: Series) -> dict[str, Any]:
     units, summary = series.units, series.summary
     columns = {name: units[name] for name in units.column_names if name != "work_unit"}
-    found = {name: pa.array(at, from_pandas=True) for name, at in rates(summary["op"], units).items()}
+    found = {name: pa.array(at, from_pandas=True) for name, at in rates(units).items()}
     return summary | columns | found
 
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from xrt.analysis.digest import is_link
 from xrt.report import outputs, text
 from xrt.wording import plural
 
@@ -36,9 +37,9 @@ def stage_views(summary: Row) -> Iterator[StageView]:
         points, fits = (
             [row for row in summary[name] if row["stage"] == stage] for name in ("scaling", "fits")
         )
-        sized = points if cases[0]["kind"] != "function" else []  # A target chooses its own load.
+        sized = points if cases[0]["traits"]["load"] else []
         modes = dict.fromkeys(f"{point['scaling']} scaling" for point in sized if point["scaling"])
-        about = ", ".join(filter(None, [_shared_op(cases), *modes]))
+        about = ", ".join(filter(None, [*_heading(cases).values(), *modes]))
         heading = f"{stage} ({about})" if about else stage
         if all(case["status"] == "pending" for case in cases):
             yield StageView(heading, f"{plural(len(cases), 'case')} not run")
@@ -75,28 +76,24 @@ def by_stage(rows: Sequence[Row]) -> dict[str, list[Row]]:
     return stages
 
 
-def _shared_op(cases: Sequence[Row]) -> str | None:
-    """An op that every case has goes in the heading, which leaves room in the rows."""
-    ops = {case["params"].get("op") for case in cases}
-    return ops.pop() if len(ops) == 1 and any("size" in case["params"] for case in cases) else None
+def _heading(cases: Sequence[Row]) -> dict[str, str]:
+    """Parameters that every case has may go in the heading, which leaves room in the rows."""
+    names = (name for name, label in cases[0]["traits"]["labels"].items() if label == "heading")
+    found = {name: {case["params"].get(name) for case in cases} for name in names}
+    return {name: str(*own) for name, own in found.items() if len(own) == 1 and None not in own}
 
 
-def labels_of(cases: Sequence[Row]) -> list[str]:
-    hidden = {"op": None} if _shared_op(cases) else {}
-    return text.case_labels(
-        [{**case["params"], **hidden, "hosts": case["hosts"], "repeat": case["repeat"]} for case in cases]
-    )
+def labels_of(cases: Sequence[Row], **replaced: object) -> list[str]:
+    return text.labels_of(cases, **dict.fromkeys(_heading(cases)) | replaced)
 
 
 def case_names(cases: Sequence[Row]) -> dict[tuple[str, str], str]:
-    """What tells each case from the others of its stage, where no heading gives its op."""
-    names: dict[tuple[str, str], str] = {}
-    for stage, own in by_stage(cases).items():
-        settings = [case["params"] | {"hosts": case["hosts"], "repeat": case["repeat"]} for case in own]
-        names |= {
-            (stage, at["case_id"]): name for at, name in zip(own, text.case_labels(settings), strict=True)
-        }
-    return names
+    """What tells each case from the others of its stage, where there is no heading."""
+    return {
+        (stage, case["case_id"]): name
+        for stage, own in by_stage(cases).items()
+        for case, name in zip(own, text.labels_of(own), strict=True)
+    }
 
 
 def _plain_passes(cases: Sequence[Row]) -> list[Row]:
@@ -115,7 +112,7 @@ def _plain_passes(cases: Sequence[Row]) -> list[Row]:
 
 def _passes_line(cases: Sequence[Row]) -> str:
     clients = " and ".join(dict.fromkeys(case["params"]["client"] for case in cases))
-    names = dict.fromkeys(labels_of([{**at, "params": {**at["params"], "client": None}} for at in cases]))
+    names = dict.fromkeys(labels_of(cases, client=None))
     return f"{plural(len(cases), 'case')} passed, on {clients}: {', '.join(names)}"
 
 
@@ -167,16 +164,15 @@ def _fit_rows(fits: Sequence[Row]) -> list[Row]:
 
 def _notes(cases: Sequence[Row]) -> Iterator[str]:
     """What was skipped and why, what really ran, and what checks had to say."""
-    skipped = defaultdict(list)
+    skipped, ran = defaultdict(list), defaultdict(list)
     for label, case in zip(labels_of(cases), cases, strict=True):
         if case["status"] == "skipped":
             skipped[case["reason"]].append(label)
-        elif case["ran"] and case["params"].get("strategy") == "chunked" and not case["params"]["chunk_size"]:
-            yield f"{label}: the search chose {case['ran']}"
+        elif case["ran"] and case["traits"].get("shows_ran"):
+            ran[case["ran"]].append(label)
     yield from text.grouped_notes("skipped", skipped)
-    yield from dict.fromkeys(
-        at["ran"] for at in cases if at["ran"] and at["kind"] in ("function", "spmd", "fuzz")
-    )
+    is_of_all = [len(cases)] == list(map(len, ran.values()))
+    yield from ran if is_of_all else text.grouped_notes("", ran)
     yield from dict.fromkeys(at["reason"] for at in cases if at["reason"] and at["status"] == "passed")
     timings = [timing for case in cases for timing in case["timings"]]
     for fabric in sorted({at["fabric"] for at in timings if at["fabric"] and not at["share_of_ceiling"]}):
@@ -190,25 +186,27 @@ def _setting(case: Row) -> str:
 
 def series_names(rows: Sequence[Row]) -> Iterator[tuple[str, Row]]:
     """A name is given once, for the first of its host counts."""
-    labels = text.case_labels([{**row["params"], "repeat": row["repeat"]} for row in rows])
-    names = [_named(at, row["params"], row) + _path(row, [row]) for at, row in zip(labels, rows, strict=True)]
+    labels = text.labels_of(rows, hosts=None)
+    names = [
+        _named(label, row, row, bool(row["fabric"])) + _path(row) * bool(row["fabric"])
+        for label, row in zip(labels, rows, strict=True)
+    ]
     for name, earlier, row in zip(names, [None, *names], rows, strict=False):
         yield "" if name == earlier else name, row
 
 
 def series_name(label: str, case: Row, timing: Row) -> str:
-    return _named(label, case["params"], timing) + _path(timing, case["timings"])
+    has_path = is_link(timing) or len({(at["fabric"], at["hops"]) for at in case["timings"]}) > 1
+    return _named(label, case, timing, is_link(timing)) + _path(timing) * has_path
 
 
-def _named(label: str, params: Row, timing: Row) -> str:
-    is_implied = label and timing["op"] in (params.get("op"), "receive", "function")
+def _named(label: str, case: Row, timing: Row, is_a_link: bool) -> str:
+    is_implied = label and text.is_op_implied(timing["op"], case, is_a_link)
     name = label if is_implied else f"{timing['op']} {label}".strip()
     return f"{name} (device)" if timing["clock"] == "device" else name
 
 
-def _path(timing: Row, others: Sequence[Row]) -> str:
-    if timing["op"] != "receive" and len({(other["fabric"], other["hops"]) for other in others}) == 1:
-        return ""
+def _path(timing: Row) -> str:
     return f" {timing['fabric']}" + (f" {plural(timing['hops'], 'hop')}" if timing["hops"] else "")
 
 
@@ -230,7 +228,7 @@ def _rates(timing: Row) -> Row:
 
 def _slowest(timing: Row) -> Row:
     place = f"{timing['slowest_host']}/{timing['slowest_device']}"
-    if timing["op"] == "receive":
+    if is_link(timing):
         place = f"{timing['slowest_peer_host']}/{timing['slowest_peer']} to {place}"
     return {"slowest": text.format_seconds(timing["slowest_median_seconds"]), "host/dev": place}
 

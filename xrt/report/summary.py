@@ -1,6 +1,5 @@
 """A run in the terminal and as JSON: the verdict, the findings, then a table for each stage."""
 
-import json
 import shlex
 import sys
 from collections import Counter, defaultdict
@@ -17,6 +16,7 @@ from xrt.config.microbenchmarks.convert import notes
 from xrt.report import text
 from xrt.report.stage_tables import StageView, stage_views
 from xrt.results.run import Run
+from xrt.results.traits import described
 from xrt.wording import plural
 
 Row = dict[str, Any]
@@ -33,12 +33,7 @@ def outcome(run: Run) -> dict[str, Any]:
 
 
 def described_cases(run: Run) -> list[Row]:
-    """With their parameters as mappings."""
-    return [
-        case
-        | {name: case[name] and json.loads(case[name]) for name in ("params", "base_params", "input_shapes")}
-        for case in run.cases.to_pylist()
-    ]
+    return list(map(described, run.cases.to_pylist()))
 
 
 def summarize(run: Run) -> dict[str, Any]:

@@ -13,14 +13,10 @@ from rich.table import Table
 from rich.text import Text
 
 from xrt.config.values import format_size
+from xrt.results.traits import Traits
 from xrt.wording import plural, printable
 
 STATUS_STYLES = {"passed": "green", "failed": "red", "error": "red", "incomplete": "yellow"}
-# The parameters that tell cases apart at a glance. Others are shown where they vary.
-_HEADLINE = ("check", "target", "op", "size", "total_size", "part_size", "model")
-_SIZES = ("size", "total_size", "part_size", "chunk_size")
-# The values of these say which parameter they are of.
-_SELF_NAMING = ("client", "strategy", "mode", "scope", "reduce", "dtype", "kernel")
 _NAMED_IN_A_NOTE = 3
 
 
@@ -66,28 +62,41 @@ def table(headers: Sequence[str], rows: Iterable[Sequence[Any]], numeric: Sequen
     return made
 
 
-def case_labels(cases: Sequence[Mapping[str, Any]]) -> list[str]:
-    """Short names for the cases of one stage, from their parameters."""
+def labels_of(cases: Sequence[Mapping[str, Any]], **replaced: object) -> list[str]:
+    """Short names for the cases of one stage, as if they had those parameters, hosts or repeat."""
+    settings = [at["params"] | {"hosts": at["hosts"], "repeat": at.get("repeat")} | replaced for at in cases]
+    return case_labels(settings, cases[0]["traits"]) if cases else []
+
+
+def case_labels(cases: Sequence[Mapping[str, Any]], traits: Traits) -> list[str]:
+    """Short names for these settings. A parameter is shown if it varies, or if its kind says so."""
     names = dict.fromkeys(name for params in cases for name in params)
     varying = [name for name in names if len({params.get(name) for params in cases} - {None}) > 1]
     # A parameter that only some cases have is shown where nothing else tells them apart.
     if len({tuple(params.get(name) for name in varying) for params in cases}) < len(set(map(str, cases))):
         varying = [name for name in names if len({params.get(name) for params in cases}) > 1]
-    shown = dict.fromkeys([*_HEADLINE, *varying])
+    shown = dict.fromkeys([*(name for name, label in traits["labels"].items() if label != "value"), *varying])
     return [
         " ".join(
-            _written(name, params[name], name in varying) for name in shown if params.get(name) is not None
+            _written(name, params[name], name in varying, traits)
+            for name in shown
+            if params.get(name) is not None
         )
         for params in cases
     ]
 
 
-def _written(name: str, value: Any, varies: bool) -> str:
-    if name in _SIZES:
+def _written(name: str, value: Any, varies: bool, traits: Traits) -> str:
+    if traits["units"].get(name) == "bytes":
         value = format_size(value)
-    if name in ("model", "weights") and (pinned := re.fullmatch(r"(.+)@(\w+)", value)):
+    if traits["units"].get(name) == "checkpoint" and (pinned := re.fullmatch(r"(.+)@(\w+)", value)):
         value = PurePath(pinned[1]).name + (f"@{pinned[2][:7]}" if varies else "")
-    return str(value) if name in (*_HEADLINE, *_SELF_NAMING) else f"{name}={value}"
+    return str(value) if name in traits["labels"] else f"{name}={value}"
+
+
+def is_op_implied(op: str, case: Mapping[str, Any], is_link: bool) -> bool:
+    """Whether the case's kind, its parameters or its path already tell which op was timed."""
+    return is_link or op in (case["kind"], *case["params"].values())
 
 
 def grouped_notes(lead: str, labels_by_note: Mapping[str, Sequence[str]]) -> Iterator[str]:

@@ -5,7 +5,6 @@
 
 import contextlib
 import os
-from collections.abc import Iterator
 from datetime import timedelta
 from typing import Any
 from urllib.parse import parse_qsl, unquote
@@ -13,6 +12,7 @@ from urllib.parse import parse_qsl, unquote
 import pyarrow as pa
 from pyarrow import fs
 
+from xrt.config.environment import environment
 from xrt.results.locations import Uri
 from xrt.results.retries import Retrier
 from xrt.wording import unknown
@@ -74,17 +74,9 @@ class Bucket:
             )
 
 
-@contextlib.contextmanager
-def sparing_metadata() -> Iterator[None]:
+def sparing_metadata() -> contextlib.AbstractContextManager[None]:
     """A new client asks EC2's metadata address for a region and keys, and only this variable stops it."""
-    if _NO_METADATA in os.environ:
-        yield
-        return
-    os.environ[_NO_METADATA] = "true"
-    try:
-        yield
-    finally:
-        del os.environ[_NO_METADATA]
+    return environment({_NO_METADATA: os.environ.get(_NO_METADATA, "true")})
 
 
 def _root(uri: Uri) -> str:

@@ -8,6 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from xrt.errors import InputError
+from xrt.results import migration
 from xrt.results.tables import ADDED_LATER
 
 
@@ -27,12 +28,17 @@ def reading(where: str) -> Iterator[None]:
 
 class Part:
     def __init__(self, name: str, where: str, data: pa.Buffer, schema: pa.Schema) -> None:
-        self.name, self._where, self._data = name, where, data
+        self.name, self._where = name, where
         with reading(where):
-            self._file = pq.ParquetFile(pa.BufferReader(data), page_checksum_verification=True)
-            self._held = self._file.schema_arrow
+            self._open(data)
             _confirm_columns(self._held, schema)
+            if migration.DECLARED.intersection(schema.names).difference(self._held.names):
+                self._open(encoded(migration.migrated(self._file.read())))
         self.rows: int = self._file.metadata.num_rows
+
+    def _open(self, data: pa.Buffer) -> None:
+        self._data, self._file = data, pq.ParquetFile(pa.BufferReader(data), page_checksum_verification=True)
+        self._held = self._file.schema_arrow
 
     def read(self) -> pa.Table:
         with reading(self._where):

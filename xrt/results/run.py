@@ -24,6 +24,11 @@ _SHAPE = dict.fromkeys([*_REQUIRED, "pod", "ceilings", "contents"], dict) | {
 }
 
 
+def lazy_table(name: str) -> "cached_property[pa.Table]":
+    """For a class with a method `_read`."""
+    return cached_property(lambda owner: owner._read(name))
+
+
 class Run:
     """A run as it stood when it was loaded. Each table is read on first use."""
 
@@ -76,33 +81,8 @@ class Run:
         column = pa.array([shown[at] for at in stored], pa.string())
         return hosts.set_column(hosts.column_names.index("flags"), "flags", column)
 
-    @cached_property
-    def devices(self) -> pa.Table:
-        return self._read("devices")
-
-    @cached_property
-    def timings(self) -> pa.Table:
-        return self._read("timings")
-
-    @cached_property
-    def checks(self) -> pa.Table:
-        return self._read("checks")
-
-    @cached_property
-    def outputs(self) -> pa.Table:
-        return self._read("outputs")
-
-    @cached_property
-    def metrics(self) -> pa.Table:
-        return self._read("metrics")
-
-    @cached_property
-    def findings(self) -> pa.Table:
-        return self._read("findings")
-
-    @cached_property
-    def events(self) -> pa.Table:
-        return self._read("events")
+    devices, timings, checks, outputs = map(lazy_table, ("devices", "timings", "checks", "outputs"))
+    metrics, findings, events = map(lazy_table, ("metrics", "findings", "events"))
 
     @cached_property
     def _committed(self) -> dict[str, pa.Table]:

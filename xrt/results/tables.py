@@ -45,6 +45,7 @@ SCHEMAS = {
         scaling=_TEXT,
         base_params=_TEXT,
         input_shapes=_TEXT,
+        traits=_TEXT,
         status=_TEXT,
         reason=_TEXT,
         ran=_TEXT,
@@ -71,6 +72,9 @@ SCHEMAS = {
         work=_REAL,
         work_unit=_TEXT,
         ideal_seconds=_REAL,
+        collective=pa.bool_(),
+        bus_factor=_REAL,
+        dcn_factor=_REAL,
     ),
     "checks": _schema(
         case_id=_TEXT,
@@ -109,7 +113,10 @@ SCHEMAS = {
 # These can quote an error or a log.
 _QUOTING = frozenset({"message", "reason", "detail", "ran"})
 # A part may lack these, since runs of this format version were stored before them.
-ADDED_LATER = frozenset({"digest", "clock_offset_seconds", "clock_error_seconds", "input_shapes"})
+ADDED_LATER = frozenset(
+    {"digest", "clock_offset_seconds", "clock_error_seconds", "input_shapes"}
+    | {"traits", "collective", "bus_factor", "dcn_factor"}
+)
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from xrt.runtime.metrics import Metrics
 
 F = TypeVar("F", bound=Callable[..., Any])
 COMPILING = "compiling"
-MEETING = "meeting"  # Waiting for other hosts, with no device involved.
+BARRIER = "meeting"  # Waiting for other hosts, with no device involved.
 COLLECTIVE = "collective"  # Waiting for a program that spans hosts.
 WORKING = "working"  # Anything that needs no other host.
 ON_DEVICES = "on devices"  # COLLECTIVE or WORKING, by what was launched last.
@@ -21,7 +21,7 @@ _STACK_FRAMES = 12
 _MARKED: dict[CodeType, str] = {}
 
 
-class _Call(NamedTuple):
+class _Frame(NamedTuple):
     code: CodeType
     line: int
 
@@ -40,7 +40,7 @@ class Ledger:
     """What this host has entered together with others."""
 
     def __init__(self) -> None:
-        self.meetings = 0
+        self.barriers = 0
         # By the processes that a program spans. All of them launch it, so their counts must keep step.
         self.launches: Counter[tuple[int, ...]] = Counter()
         self._last: tuple[Metrics, int] | None = None
@@ -85,12 +85,12 @@ def look(thread: int | None) -> tuple[str, str]:
     return activity, "\nand its helper thread:\n".join(map(_written, busy[:2]))
 
 
-def _stacks(threads: Sequence[int | None]) -> dict[int, list[_Call]]:
+def _stacks(threads: Sequence[int | None]) -> dict[int, list[_Frame]]:
     """Innermost first. No frame may outlive this call, since a frame keeps its arrays on the device."""
     frames = sys._current_frames()
     try:
         return {
-            thread: [_Call(frame.f_code, line) for frame, line in traceback.walk_stack(frames[thread])]
+            thread: [_Frame(frame.f_code, line) for frame, line in traceback.walk_stack(frames[thread])]
             for thread in threads
             if thread in frames
         }
@@ -98,7 +98,7 @@ def _stacks(threads: Sequence[int | None]) -> dict[int, list[_Call]]:
         frames.clear()  # It holds this very frame, and that cycle would last until the next collection.
 
 
-def _written(stack: Sequence[_Call]) -> str:
+def _written(stack: Sequence[_Frame]) -> str:
     return "\n".join(
         f'  File "{call.code.co_filename}", line {call.line}, in {call.code.co_name}'
         for call in reversed(stack[:_STACK_FRAMES])

@@ -2,13 +2,14 @@
 
 import multiprocessing
 import os
+import pkgutil
 import re
 import signal
 import subprocess
 import sys
-from collections.abc import Callable, Mapping
+import tempfile
+from collections.abc import Mapping
 from multiprocessing.connection import Connection
-from pathlib import Path
 from typing import Any
 
 _CAUSE = re.compile(r"^F\d{4} .*?\] (.*)|^(ERROR: .*)", re.MULTILINE)
@@ -19,23 +20,20 @@ class NoAnswerError(Exception):
 
 
 class Child:
-    """Runs `serve(pipe)`. `name` is what messages call it, and `log` gets what it prints."""
+    """Runs the MODULE:FUNCTION `serve` on a pipe. `name` is what messages call it."""
 
-    def __init__(
-        self, name: str, serve: str, variables: Mapping[str, str], log: Path, seconds: float
-    ) -> None:
-        self._name, self._log, self._seconds = name, log, seconds
+    def __init__(self, name: str, serve: str, variables: Mapping[str, str], seconds: float) -> None:
+        self._name, self._seconds = name, seconds
         self._pipe, theirs = multiprocessing.Pipe()
-        module, _, function = serve.partition(":")
-        start = f"from {__name__} import start; from {module} import {function}"
-        with theirs, log.open("w") as output:
+        self._log = tempfile.TemporaryFile("w+", errors="replace")  # noqa: SIM115
+        with theirs:
             self._process = subprocess.Popen(
-                [sys.executable, "-Pc", f"{start}; start({function}, {theirs.fileno()})"],
+                [sys.executable, "-Pc", f"from {__name__} import start; start({serve!r}, {theirs.fileno()})"],
                 env={**os.environ, **variables, "PYTHONPATH": os.pathsep.join(sys.path)},
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,
-                stdout=output,
-                stderr=output,
+                stdout=self._log,
+                stderr=self._log,
             )
 
     def ask(self, question: object) -> Any:
@@ -53,14 +51,15 @@ class Child:
         self._process.kill()
         self._process.wait()
         self._pipe.close()
+        self._log.close()
 
     def _last_words(self) -> str:
-        code, log = self._process.wait(), self._log.read_text(errors="replace")
+        code, _, log = self._process.wait(), self._log.seek(0), self._log.read()
         how = f"by {signal.Signals(-code).name}" if code < 0 else f"with status {code}"
         stated = [first or second for first, second in _CAUSE.findall(log)]
         return ": ".join([f"{self._name} ended {how}", *(stated[:1] or log.strip().splitlines()[-1:])])
 
 
-def start(serve: Callable[[Connection], None], descriptor: int) -> None:
+def start(serve: str, descriptor: int) -> None:
     os.set_inheritable(descriptor, False)  # A process that it starts would hold the pipe open after its end.
-    serve(Connection(descriptor))
+    pkgutil.resolve_name(serve)(Connection(descriptor))

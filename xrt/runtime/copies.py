@@ -10,14 +10,14 @@ import numpy as np
 from jax.sharding import Sharding
 
 from xrt.runtime import shardings
+from xrt.runtime.coordination import reducer_over
 from xrt.runtime.data import ArrayType
 from xrt.runtime.errors import ArgumentError
-from xrt.runtime.meeting import conference_of
 from xrt.runtime.shardings import Index, Shape
 from xrt.runtime.unstable import Device
 
 Upload = tuple[Mapping[Device, np.ndarray], ArrayType]
-_Word = tuple[int, list[tuple[str, str, str]]]  # A process, and a name, a part and a digest for each copy.
+_Copies = tuple[int, list[tuple[str, str, str]]]  # A process, and a name, a part and a digest for each copy.
 
 
 def compare_copies(uploads: Mapping[str, Upload], target: Sharding) -> None:
@@ -27,13 +27,15 @@ def compare_copies(uploads: Mapping[str, Upload], target: Sharding) -> None:
     shared = {name: _shared_parts(wanted.shape, target) for name, (_, wanted) in uploads.items()}
     if not any(shared.values()):
         return
-    word = []
+    own_copies = []
     for name, (shards, wanted) in uploads.items():
         held = {part: device for device, part in shardings.local_placement(wanted.shape, target).items()}
-        word += [(name, str(part), _digest(shards[held[part]])) for part in held.keys() & shared[name]]
+        own_copies += [(name, str(part), _digest(shards[held[part]])) for part in held.keys() & shared[name]]
     own = jax.process_index()
-    confer = conference_of(frozenset(device.process_index for device in shardings.device_order(target)), own)
-    if difference := confer((own, word), _first_difference):
+    host_reduce = reducer_over(
+        frozenset(device.process_index for device in shardings.device_order(target)), own
+    )
+    if difference := host_reduce((own, own_copies), _first_difference):
         raise ArgumentError(difference)
 
 
@@ -49,9 +51,9 @@ def _digest(shard: np.ndarray) -> str:
     return hashlib.sha256(np.ascontiguousarray(shard).reshape(-1).view(np.uint8).data).hexdigest()[:16]
 
 
-def _first_difference(words: list[_Word]) -> str | None:
+def _first_difference(hosts: list[_Copies]) -> str | None:
     firsts: dict[tuple[str, str], tuple[int, str]] = {}
-    for process, copies in words:
+    for process, copies in hosts:
         for name, part, digest in copies:
             first, expected = firsts.setdefault((name, part), (process, digest))
             if digest != expected:

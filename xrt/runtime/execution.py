@@ -16,7 +16,7 @@ from xrt.runtime.data import ArrayType, Data
 from xrt.runtime.dynamic import DynamicExecutable, DynamicProgram
 from xrt.runtime.errors import ArgumentError, HandleError, ProgramError
 from xrt.runtime.executable import Executable
-from xrt.runtime.launch import Call, donation_conflict, make_launch
+from xrt.runtime.launch import Launcher, donation_conflict, make_launch
 from xrt.runtime.lowering import Signature
 from xrt.runtime.program import Program
 from xrt.runtime.transfers import Transfers
@@ -32,7 +32,7 @@ class Execution(Transfers):
         self._cache: dict[Program, Executable] = {}  # The least recently used comes first.
         self._compiling = threading.Lock()
         # Is shown each program that spans hosts, on every host, before any can launch it.
-        self.witness: Callable[[Program], None] | None = None
+        self.on_compile: Callable[[Program], None] | None = None
 
     @overload
     def compile(self, program: Program) -> Executable: ...
@@ -110,7 +110,7 @@ class Execution(Transfers):
     def _raw(self, loaded: Any) -> LoadedExecutable: ...
 
     @abstractmethod
-    def _caller(self, loaded: Any, outputs: Sequence[ArrayType]) -> Call: ...
+    def _caller(self, loaded: Any, outputs: Sequence[ArrayType]) -> Launcher: ...
 
     @abstractmethod
     def _serialize(self, loaded: Any, program: Program) -> object: ...
@@ -120,8 +120,8 @@ class Execution(Transfers):
 
     def announce(self, program: Program) -> None:
         """`compile` does this. A host that has no part in the program does it in its stead."""
-        if self.witness and len({device.process_index for device in program.signature.devices}) > 1:
-            self.witness(program)
+        if self.on_compile and len({device.process_index for device in program.signature.devices}) > 1:
+            self.on_compile(program)
 
     def _cached(self, program: Program) -> Executable:
         with self._compiling:

@@ -13,7 +13,7 @@ from xrt.runtime.client import ComputationClient
 from xrt.runtime.data import ArrayType
 from xrt.runtime.errors import ProgramError
 from xrt.runtime.host_arrays import put_each
-from xrt.runtime.launch import Call
+from xrt.runtime.launch import Launcher
 from xrt.runtime.program import Program
 from xrt.runtime.serialization import may_lack_code
 from xrt.runtime.transfers import assembled
@@ -44,8 +44,8 @@ class IfrtClient(ComputationClient):
     def _raw(self, loaded: Compiled) -> LoadedExecutable:
         return loaded.runtime_executable()
 
-    def _caller(self, loaded: Compiled, outputs: Sequence[ArrayType]) -> Call:
-        return Call("function({})", {"function": unstable.compiled_call(loaded)})
+    def _caller(self, loaded: Compiled, outputs: Sequence[ArrayType]) -> Launcher:
+        return Launcher("function({})", {"function": unstable.compiled_call(loaded)})
 
     def _serialize(self, loaded: Compiled, program: Program) -> object:
         if may_lack_code(self._raw(loaded)):

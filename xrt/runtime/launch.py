@@ -45,7 +45,7 @@ _BOX = "box = Box(); box.packed = r{0}; r{0} = box; "
 
 
 @dataclass(frozen=True)
-class Call:
+class Launcher:
     """How a client calls one of its executables."""
 
     source: str  # An expression that gives the results, with {} for the operands.
@@ -54,7 +54,9 @@ class Call:
     box: type | None = None
 
 
-def make_launch(call: Call, signature: Signature, outputs: Sequence[ArrayType], metrics: Metrics) -> Launch:
+def make_launch(
+    call: Launcher, signature: Signature, outputs: Sequence[ArrayType], metrics: Metrics
+) -> Launch:
     def each(template: str, positions: Iterable[int], separator: str = ", ") -> str:
         return separator.join(map(template.format, positions))
 

@@ -3,6 +3,10 @@
 import functools
 import itertools
 import math
+import os
+import signal
+import subprocess
+import sys
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -24,6 +28,14 @@ from xrt.runtime.unstable import Device
 _AXIS = "carriers"
 _Place = tuple[Device, tuple[int, ...]]  # A device, and an offset in its shard.
 _Pairs = list[tuple[int, int]]  # The ranks of senders and their receivers.
+# In JAX 0.12 this fails a check in `hlo_sharding_util.cc`.
+_UNEVEN = """
+import resource, jax, numpy
+resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+mesh = jax.sharding.Mesh(numpy.reshape(jax.devices(), (2, 3)), ("x", "y"))
+rows, columns = (jax.NamedSharding(mesh, at) for at in (jax.P("x"), jax.P(None, ("x", "y"))))
+jax.jit(lambda x: x, in_shardings=rows, out_shardings=columns).lower(numpy.ones((6, 6))).compile()
+"""
 
 
 @functools.lru_cache(maxsize=256)
@@ -42,11 +54,18 @@ def local_sources(shape: Shape, have: Sharding, want: Sharding) -> dict[Device, 
 
 
 def why_compiler_aborts(sides: Iterable[int]) -> str | None:
-    """It fails a check in `hlo_sharding_util.cc`, as from P("x") to P(None, ("x", "y")) on a 2x3 mesh."""
-    ordered = sorted(sides)
-    if jax.__version_info__[:2] != (0, 12) or not any(b % a for a, b in itertools.pairwise(ordered)):
-        return None
-    return "XLA in JAX 0.12 aborts on some reshards when a mesh's sides do not divide each other"
+    if any(b % a for a, b in itertools.pairwise(sorted(sides))) and _aborts_on_uneven_sides():
+        return "this JAX's XLA aborts on some reshards when a mesh's sides do not divide each other"
+    return None
+
+
+@functools.cache
+def _aborts_on_uneven_sides() -> bool:
+    variables = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "6"}
+    tried = subprocess.run([sys.executable, "-Pc", _UNEVEN], env=variables, capture_output=True, text=True)
+    if tried.returncode not in (0, -signal.SIGABRT):
+        raise RuntimeError(f"could not try the compiler on a 2x3 mesh: {tried.stderr.strip()}")
+    return bool(tried.returncode)
 
 
 def is_for_the_compiler(have: Sharding, want: Sharding) -> bool:

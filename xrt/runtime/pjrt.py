@@ -9,7 +9,7 @@ from xrt.runtime import unstable
 from xrt.runtime.client import ComputationClient
 from xrt.runtime.data import ArrayType
 from xrt.runtime.host_arrays import put_each
-from xrt.runtime.launch import Call
+from xrt.runtime.launch import Launcher
 from xrt.runtime.program import Program
 from xrt.runtime.serialization import may_lack_code
 from xrt.runtime.transfers import assembled
@@ -58,9 +58,9 @@ class PjrtClient(ComputationClient):
     def _raw(self, loaded: LoadedExecutable) -> LoadedExecutable:
         return loaded
 
-    def _caller(self, loaded: LoadedExecutable, outputs: Sequence[ArrayType]) -> Call:
+    def _caller(self, loaded: LoadedExecutable, outputs: Sequence[ArrayType]) -> Launcher:
         names = unstable.raw_call_names(loaded, [output.spec for output in outputs])
-        return Call(unstable.RAW_CALL, names, box=Buffers)
+        return Launcher(unstable.RAW_CALL, names, box=Buffers)
 
     def _serialize(self, loaded: LoadedExecutable, program: Program) -> object:
         return (self._compile(program, cached=False) if may_lack_code(loaded) else loaded).serialize()

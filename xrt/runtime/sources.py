@@ -16,7 +16,7 @@ from xrt.config.shipped import PACKAGE
 
 _STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib")).resolve()
 _JAX = Path(jax.__file__).resolve().parent
-_TRACERS = "xrt/graph/tracing.py", "xrt/stages/sharded/bound.py", "xrt/runtime/padding/tracing.py"
+_TRACERS = "xrt/graph/tracing.py", "xrt/sharded/bound.py", "xrt/runtime/padding/tracing.py"
 
 
 class Source(NamedTuple):

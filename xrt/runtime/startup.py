@@ -11,7 +11,7 @@ import jax
 
 from xrt.config.schema import chosen_client
 from xrt.runtime import unstable
-from xrt.runtime.activity import MEETING, counts_as
+from xrt.runtime.activity import BARRIER, counts_as
 from xrt.runtime.client import ComputationClient
 from xrt.runtime.ifrt import IfrtClient
 from xrt.runtime.pjrt import PjrtClient
@@ -52,7 +52,7 @@ class Backend:
     device_count: int
 
 
-@counts_as(MEETING)
+@counts_as(BARRIER)
 def join(member: Membership) -> Backend:
     # With the platform named, a TPU that fails to start is an error and not a silent CPU.
     jax.config.update("jax_platforms", "cpu" if member.platform == "cpu" else f"{member.platform},cpu")
@@ -90,7 +90,7 @@ def _await_listener(endpoint: str, seconds: float) -> None:
             return
 
 
-@counts_as(MEETING)
+@counts_as(BARRIER)
 def leave() -> None:
     """Waits for the others, since a process that outlives the coordinator aborts."""
     jax.distributed.shutdown()

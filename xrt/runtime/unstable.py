@@ -9,14 +9,35 @@ from typing import TYPE_CHECKING, Any, cast
 import jax
 import jax.extend.backend
 import numpy as np
-from jax._src import compiler, config, core, distributed, xla_bridge
-from jax._src.export.shape_poly import _DimExpr
-from jax._src.interpreters import pxla
-from jax._src.lax import linalg
-from jax._src.lib import _jax, xla_client
 from jax.extend.mlir import ir
 from jax.interpreters import mlir
 from jax.sharding import Sharding
+
+from xrt.errors import InputError
+from xrt.version import untested
+
+try:
+    from jax._src import compiler, config, core, distributed, xla_bridge
+    from jax._src.export.shape_poly import _DimExpr
+    from jax._src.interpreters import pxla
+    from jax._src.lax import linalg
+    from jax._src.lib import _jax, xla_client
+
+    # These would otherwise be missed only on a host, in the midst of a run.
+    _NEEDED = (
+        *(_jax.make_gloo_tcp_collectives, xla_bridge.make_cpu_client, distributed.global_state),
+        *(xla_client.batched_device_put, xla_client.batched_block_until_ready, xla_client.DeviceList),
+        *(xla_client.ArrayImpl, xla_client.HloSharding, xla_client.OpSharding, linalg.initialize_lapack),
+        *(
+            config.trace_context,
+            config.embedded_constants_max_bytes,
+            compiler.compile_or_get_cached,
+            pxla.global_aval_to_result_handler,
+        ),
+        *(core.ShardingTypeError, core.trace_state_clean, core.update_aval_with_sharding),
+    )
+except (ImportError, AttributeError) as error:
+    raise InputError(untested("JAX", jax.__version__, error)) from None
 
 Device = Any  # jax.Device is a value, which type checkers do not accept as a type.
 LoadedExecutable = Any
@@ -69,7 +90,7 @@ def barrier(name: str, process_ids: Sequence[int], timeout_seconds: float) -> No
     _coordination().wait_at_barrier(name, int(timeout_seconds * 1000), list(process_ids))
 
 
-class Board:
+class KeyValueStore:
     """The coordination service's store of texts. Keys are paths, and a folder's ends in a slash."""
 
     def post(self, key: str, text: str) -> None:

@@ -1,1 +1,30 @@
-"""The stage kinds and their measuring loop. They know nothing of Ray or storage."""
+"""The stage kinds, one file or folder each. They know nothing of Ray or storage."""
+
+import pkgutil
+
+from xrt.harness import users_stage
+from xrt.harness.bench import Bench
+from xrt.harness.case import Case
+from xrt.harness.stage import Stage
+
+_HOMES = {
+    "host_device": "host_device:HostDevice",
+    "collective": "collective:Collective",
+    "link": "link:Link",
+    "memory": "memory:Memory",
+    "matmul": "matmul:Matmul",
+    "spmd": "spmd:Spmd",
+    "fuzz": "fuzz:Fuzz",
+    "function": "function:Function",
+    "runtime": "runtime:Runtime",
+    "resnet50": "resnet50:Resnet50",
+    "llama_decode": "llama_decode:LlamaDecode",
+}
+KINDS: dict[str, type[Stage]] = {at: pkgutil.resolve_name(f"{__name__}.{_HOMES[at]}") for at in _HOMES}
+
+
+def run_case(case: Case, bench: Bench) -> None:
+    if users_stage.is_users(case.kind):
+        users_stage.run(case.kind, case.params, bench)
+    else:
+        KINDS[case.kind](**case.params).run(bench)

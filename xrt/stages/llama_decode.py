@@ -3,24 +3,24 @@
 import functools
 import json
 import math
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from xrt.config import values
+from xrt import Bench, Footprint, GroupSize, Stage, param
+from xrt.harness.compare import Expected, Verdict, compare
+from xrt.harness.parameters import When
+from xrt.harness.samples import Operation
+from xrt.harness.stage import Planned
 from xrt.runtime import shardings
 from xrt.runtime.data import Data
 from xrt.runtime.program import Program
-from xrt.stages.compare import Expected, Verdict, compare
-from xrt.stages.group import Group, GroupSize
-from xrt.stages.kind import Footprint, Load, Planned, Sampling, StageKind, When, param
-from xrt.stages.loop import Bench, Operation
 from xrt.stages.models import llama, source, weights
 from xrt.stages.models.llama_config import PRESETS, LlamaConfig, from_hugging_face
+from xrt.topology.group import Group
 from xrt.wording import unknown
 
 # The largest difference from the full prefix's logits, as a share of the largest of them.
@@ -42,20 +42,94 @@ def _model(value: object) -> str:
     return str(pinned)
 
 
-@dataclass(frozen=True)
-class LlamaDecode(Sampling):
-    model: str = param("tiny", _model, f"{', '.join(PRESETS)}, or a folder or Hub model with real weights")
-    batch: int = param(1, values.integer(1), "sequences decoded together")
+class LlamaDecode(Stage):
+    """Llama decoding with a KV cache, tensor-parallel"""
+
+    model: str = param(
+        "tiny",
+        parse=_model,
+        unit="checkpoint",
+        label="always",
+        about=f"{', '.join(PRESETS)}, or a folder or Hub model with real weights",
+    )
+    batch: int = param(1, minimum=1, load="pod", about="sequences decoded together")
     prompt_tokens: int = param(
         128,
-        values.integer(1),
-        "length of the generated prompt",
-        When("where there is no `prompt`", lambda params: params.prompt is None),
+        minimum=1,
+        about="length of the generated prompt",
+        when=When("where there is no `prompt`", lambda stage: stage.prompt is None),
     )
-    tokens: int = param(32, values.integer(1), "decode steps in each sample")
-    dtype: str = param("bfloat16", values.dtype(TOLERANCES), "float32, bfloat16")
-    prompt: str | None = param(None, values.optional_text, "text to use instead; needs real weights")
-    expect: str | None = param(None, values.optional_text, "text that its completion must contain")
+    tokens: int = param(32, minimum=1, about="decode steps in each sample")
+    dtype: str = param("bfloat16", choices=TOLERANCES, label="value")
+    prompt: str | None = param(None, about="text to use instead; needs real weights")
+    expect: str | None = param(None, about="text that its completion must contain")
+    ops = ("prefill", "decode")
+
+    def settle(self) -> Self:
+        config, length = _config(self.model), _prompt_length(self)
+        if self.expect is not None and self.prompt is None:
+            raise ValueError("`expect` needs a `prompt`")
+        if self.prompt is not None and not (length and _prompt(self, 0).max() < config.vocabulary):
+            raise ValueError(
+                f"the tokenizer gives no tokens for `prompt`, or some beyond the model's {config.vocabulary}"
+            )
+        if length + self.tokens > config.context:
+            raise ValueError(
+                f"{length} prompt tokens and {self.tokens} more pass the model's context of {config.context}"
+            )
+        return self
+
+    def refuse_changes(self) -> None:
+        if self.model not in PRESETS:
+            source.pin(self.model)
+
+    def programs(self, group: Group, seed: int) -> list[Planned]:
+        split = llama.Split(_config(self.model), group.size)
+        tensors = llama.tensors(split) if self.model in PRESETS else {}
+        generators = weights.generators(tensors, _mesh(split, group), jnp.dtype(self.dtype))
+        return [Planned(program) for program in (*generators, *_programs(self, group))]
+
+    def run(self, bench: Bench) -> None:
+        decoding, client = Decoding(self, bench), bench.client
+        split, (_, length) = decoding.split, decoding.prompt.shape
+        bench.note(
+            parameters=weights.parameter_count(llama.tensors(split)),
+            attention_shards=split.mesh_shape[0],
+            mlp_shards=split.ways(split.axes(split.config.mlp)),
+        )
+        tokens = functools.partial(Operation, work_unit="tokens", collective=True)
+        step = tokens("decode", work=self.batch, repeats=self.tokens)
+        for _ in bench.rounds():
+            bench.time_steps(tokens("prefill", work=self.batch * length), decoding.prefill)
+            cached = client.get_shards(bench.time_steps(step, decoding.decode))
+            full, largest = decoding.reference()
+            tolerance = TOLERANCES[self.dtype] * float(client.transfer_from_device(largest))
+            held = shardings.local_placement(full.shape, full.sharding)
+            for device, shard in client.get_shards(full).items():
+                expected = Expected(client.transfer_from_device(shard), [start for start, _ in held[device]])
+                found = client.transfer_from_device(cached[device])
+                bench.judge("cached_logits", device, compare(found, expected, tolerance))
+            if self.prompt is not None:
+                for device, shard in client.get_shards(decoding.tokens).items():
+                    bench.judge(
+                        "completion",
+                        device,
+                        _completion(self, client.transfer_from_device(shard)[0, length:]),
+                    )
+
+    def footprint(self, group: GroupSize) -> Footprint:
+        config, itemsize = _config(self.model), jnp.dtype(self.dtype).itemsize
+        split, length = llama.Split(config, group.devices), _prompt_length(self) + self.tokens
+        shards = [
+            math.prod(tensor.shape) // math.prod(map(split.ways, tensor.spec))
+            for tensor in llama.tensors(split).values()
+        ]
+        share = self.batch * length / split.mesh_shape[0]
+        cache = 2 * config.layers * config.kv_heads * config.head_size * share
+        # Of the full prefix, in float32, before and after softmax.
+        scores = 2 * 4 * config.heads * length * share
+        staged = 0 if self.model in PRESETS else 4 * max(shards) * group.devices_per_host
+        return Footprint(per_device=round(itemsize * (sum(shards) + cache) + scores), per_host=staged)
 
 
 @functools.cache
@@ -89,26 +163,6 @@ def _prompt_length(params: LlamaDecode) -> int:
     return params.prompt_tokens if params.prompt is None else _prompt(params, 0).shape[1]
 
 
-def settle(params: LlamaDecode) -> LlamaDecode:
-    config, length = _config(params.model), _prompt_length(params)
-    if params.expect is not None and params.prompt is None:
-        raise ValueError("`expect` needs a `prompt`")
-    if params.prompt is not None and not (length and _prompt(params, 0).max() < config.vocabulary):
-        raise ValueError(
-            f"the tokenizer gives no tokens for `prompt`, or some beyond the model's {config.vocabulary}"
-        )
-    if length + params.tokens > config.context:
-        raise ValueError(
-            f"{length} prompt tokens and {params.tokens} more pass the model's context of {config.context}"
-        )
-    return params
-
-
-def refuse_changes(params: LlamaDecode, size: GroupSize) -> None:
-    if params.model not in PRESETS:
-        source.pin(params.model)
-
-
 def _mesh(split: llama.Split, group: Group) -> Mesh:
     return Mesh(group.mesh.devices.reshape(split.mesh_shape), llama.AXES)
 
@@ -136,13 +190,6 @@ def _programs(params: LlamaDecode, group: Group) -> list[Program]:
         program(functools.partial(llama.decode_step, config), state, donate=1),
         program(functools.partial(_reference, config), state.tokens, out=[by_word, whole]),
     ]
-
-
-def programs(params: LlamaDecode, group: Group, seed: int) -> list[Planned]:
-    split = llama.Split(_config(params.model), group.size)
-    tensors = llama.tensors(split) if params.model in PRESETS else {}
-    generators = weights.generators(tensors, _mesh(split, group), jnp.dtype(params.dtype))
-    return [Planned(program) for program in (*generators, *_programs(params, group))]
 
 
 class Decoding:
@@ -189,64 +236,8 @@ def _reference(config: LlamaConfig, tensors: llama.Weights, tokens: jax.Array) -
     return logits, jnp.abs(logits).max()
 
 
-def run(params: LlamaDecode, bench: Bench) -> None:
-    decoding, client = Decoding(params, bench), bench.client
-    split, (_, length) = decoding.split, decoding.prompt.shape
-    bench.note(
-        parameters=weights.parameter_count(llama.tensors(split)),
-        attention_shards=split.mesh_shape[0],
-        mlp_shards=split.ways(split.axes(split.config.mlp)),
-    )
-    for _ in bench.rounds(params.runs, params.warmup):
-        bench.time_steps(
-            Operation("prefill", work=params.batch * length, work_unit="tokens"), decoding.prefill
-        )
-        step = Operation("decode", work=params.batch, work_unit="tokens", repeats=params.tokens)
-        cached = client.get_shards(bench.time_steps(step, decoding.decode))
-        full, largest = decoding.reference()
-        tolerance = TOLERANCES[params.dtype] * float(client.transfer_from_device(largest))
-        held = shardings.local_placement(full.shape, full.sharding)
-        for device, shard in client.get_shards(full).items():
-            expected = Expected(client.transfer_from_device(shard), [start for start, _ in held[device]])
-            found = client.transfer_from_device(cached[device])
-            bench.judge("cached_logits", device, compare(found, expected, tolerance))
-        if params.prompt is not None:
-            for device, shard in client.get_shards(decoding.tokens).items():
-                bench.judge(
-                    "completion", device, _completion(params, client.transfer_from_device(shard)[0, length:])
-                )
-
-
 def _completion(params: LlamaDecode, tokens: np.ndarray) -> Verdict:
     text = _tokenizer(params.model).decode(tokens.tolist())
     if params.expect is None or params.expect in text:
         return Verdict(True, detail=repr(text))
     return Verdict(False, detail=f"expected {params.expect!r} in {text!r}")
-
-
-def footprint(params: LlamaDecode, group: GroupSize) -> Footprint:
-    config, itemsize = _config(params.model), jnp.dtype(params.dtype).itemsize
-    split, length = llama.Split(config, group.devices), _prompt_length(params) + params.tokens
-    shards = [
-        math.prod(tensor.shape) // math.prod(map(split.ways, tensor.spec))
-        for tensor in llama.tensors(split).values()
-    ]
-    share = params.batch * length / split.mesh_shape[0]
-    cache = 2 * config.layers * config.kv_heads * config.head_size * share
-    # Of the full prefix, in float32, before and after softmax.
-    scores = 2 * 4 * config.heads * length * share
-    staged = 0 if params.model in PRESETS else 4 * max(shards) * group.devices_per_host
-    return Footprint(per_device=round(itemsize * (sum(shards) + cache) + scores), per_host=staged)
-
-
-KIND = StageKind(
-    "llama_decode",
-    "Llama decoding with a KV cache, tensor-parallel",
-    LlamaDecode,
-    footprint,
-    run,
-    programs,
-    settle=settle,
-    refuse_changes=refuse_changes,
-    load=Load(("batch",), is_for_each_device=False),
-)

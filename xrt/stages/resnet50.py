@@ -2,7 +2,6 @@
 
 import functools
 from collections import Counter
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
@@ -10,15 +9,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from xrt.config import values
+from xrt import Bench, Footprint, GroupSize, Stage, param
+from xrt.harness.compare import Expected, compare, holding
+from xrt.harness.patterns import random_bits
+from xrt.harness.samples import Operation
+from xrt.harness.stage import Planned
 from xrt.runtime.data import Data
 from xrt.runtime.program import Program
-from xrt.stages.compare import Expected, compare, holding
-from xrt.stages.group import AXIS, Group, GroupSize
-from xrt.stages.kind import Footprint, Load, Planned, Sampling, StageKind, param
-from xrt.stages.loop import Bench, Operation
 from xrt.stages.models import resnet, source, weights
-from xrt.stages.patterns import random_bits
+from xrt.topology.group import AXIS, Group
 
 _DTYPES = ("float32", "bfloat16")
 # The allowed difference from one device in float32, as a share of the largest value.
@@ -42,12 +41,55 @@ def _weights(value: object) -> str:
     return str(pinned)
 
 
-@dataclass(frozen=True)
-class Resnet50(Sampling):
-    batch: int = param(8, values.integer(1), "images for each device")
-    image_size: int = param(224, values.integer(32), "their height and width")
-    dtype: str = param("bfloat16", values.dtype(_DTYPES), "of the convolutions: float32, bfloat16")
-    weights: str = param(_GENERATED, _weights, "or a folder or Hub model with torchvision's tensor names")
+class Resnet50(Stage):
+    """A training step of ResNet-50, over all devices"""
+
+    batch: int = param(8, minimum=1, load="device", about="images for each device")
+    image_size: int = param(224, minimum=32, about="their height and width")
+    dtype: str = param(
+        "bfloat16", choices=_DTYPES, label="value", about="of the convolutions: float32, bfloat16"
+    )
+    weights: str = param(
+        _GENERATED,
+        parse=_weights,
+        unit="checkpoint",
+        about="or a folder or Hub model with torchvision's tensor names",
+    )
+    ops = ("train_step",)
+
+    def programs(self, group: Group, seed: int) -> list[Planned]:
+        return list(map(Planned, _programs(self, group, seed)))
+
+    def run(self, bench: Bench) -> None:
+        training = Training(self, bench)
+        bench.note(parameters=weights.parameter_count(resnet.tensors()))
+        reference = training.on_one_device()
+        images, history = self.batch * bench.group.size, []
+        step = Operation("train_step", work=images, work_unit="images", collective=True)
+        for round_number, _ in enumerate(bench.rounds()):
+            losses = bench.client.get_shards(bench.time_steps(step, training.step))
+            if round_number == 0:
+                _verify_first_step(self, bench, training, *reference)
+            for device, shard in losses.items():
+                loss = float(bench.client.transfer_from_device(shard))
+                bench.judge(
+                    "finite", device, holding(np.isfinite(loss), f"the loss is {loss} at step {round_number}")
+                )
+            history.append(loss)
+        bench.note(first_loss=history[0], last_loss=history[-1])
+        _verify_weights(bench, training)
+
+    def footprint(self, group: GroupSize) -> Footprint:
+        model = 4 * weights.parameter_count(resnet.tensors())
+        activations = (
+            _ACTIVATIONS_PER_PIXEL * self.batch * self.image_size**2 * jnp.dtype(self.dtype).itemsize
+        )
+        reference = _REFERENCE_BYTES_PER_PIXEL * _distinct(self.batch, group.devices) * self.image_size**2
+        return Footprint(per_device=3 * model + activations, per_host=2 * model + reference)
+
+    def refuse_changes(self) -> None:
+        if self.weights != _GENERATED:
+            source.pin(self.weights)
 
 
 def _distinct(batch: int, devices: int) -> int:
@@ -141,25 +183,6 @@ class Training:
         return [client.transfer_from_device(output) for output in outputs]
 
 
-def run(params: Resnet50, bench: Bench) -> None:
-    training = Training(params, bench)
-    bench.note(parameters=weights.parameter_count(resnet.tensors()))
-    reference = training.on_one_device()
-    step, history = Operation("train_step", work=params.batch * bench.group.size, work_unit="images"), []
-    for round_number, _ in enumerate(bench.rounds(params.runs, params.warmup)):
-        losses = bench.client.get_shards(bench.time_steps(step, training.step))
-        if round_number == 0:
-            _verify_first_step(params, bench, training, *reference)
-        for device, shard in losses.items():
-            loss = float(bench.client.transfer_from_device(shard))
-            bench.judge(
-                "finite", device, holding(np.isfinite(loss), f"the loss is {loss} at step {round_number}")
-            )
-        history.append(loss)
-    bench.note(first_loss=history[0], last_loss=history[-1])
-    _verify_weights(bench, training)
-
-
 def _verify_first_step(
     params: Resnet50,
     bench: Bench,
@@ -199,29 +222,3 @@ def _verify_weights(bench: Bench, training: Training) -> None:
         bench.judge(
             "finite", device, holding(finite[rank], "some weights are not finite after the last step")
         )
-
-
-def footprint(params: Resnet50, group: GroupSize) -> Footprint:
-    model = 4 * weights.parameter_count(resnet.tensors())
-    activations = (
-        _ACTIVATIONS_PER_PIXEL * params.batch * params.image_size**2 * jnp.dtype(params.dtype).itemsize
-    )
-    reference = _REFERENCE_BYTES_PER_PIXEL * _distinct(params.batch, group.devices) * params.image_size**2
-    return Footprint(per_device=3 * model + activations, per_host=2 * model + reference)
-
-
-def refuse_changes(params: Resnet50, size: GroupSize) -> None:
-    if params.weights != _GENERATED:
-        source.pin(params.weights)
-
-
-KIND = StageKind(
-    "resnet50",
-    "A training step of ResNet-50, over all devices",
-    Resnet50,
-    footprint,
-    run,
-    lambda params, group, seed: map(Planned, _programs(params, group, seed)),
-    load=Load(("batch",)),
-    refuse_changes=refuse_changes,
-)

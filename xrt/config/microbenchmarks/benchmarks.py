@@ -52,7 +52,7 @@ _POSITIVE = "matrix_dim ici_size dcn_size num_devices num_elements n_repeats num
 PARSERS: dict[str, Callable[[object], Any]] = {
     **dict.fromkeys(_POSITIVE.split(), _count),
     **dict.fromkeys(["source_id", "target_id", "device_id", "warmup_tries"], values.integer(0)),
-    **dict.fromkeys(["dtype", "in_dtype", "out_dtype"], values.dtype([*ITEM_BITS, *_OTHER_DTYPES])),
+    **dict.fromkeys(["dtype", "in_dtype", "out_dtype"], values.choice("dtype", [*ITEM_BITS, *_OTHER_DTYPES])),
     **dict.fromkeys(["mesh_shape", "sharding_strategy"], _sides),
     "data_size_mib": _mebibytes,
     "smart_chunking": values.switch,

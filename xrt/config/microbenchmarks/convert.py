@@ -158,9 +158,7 @@ def _free_name(name: str, taken: Collection[str]) -> str:
 
 def _folders(entry: Entry) -> dict[str, str]:
     given = {name: entry.given[name] for name in FOLDERS if entry.given.get(name)}
-    return {
-        name: str(values.parse(f"{entry.key}.{name}", values.optional_text, given[name])) for name in given
-    }
+    return {name: values.parse(f"{entry.key}.{name}", values.text, given[name]) for name in given}
 
 
 def _is_traced(entry: Entry) -> bool:

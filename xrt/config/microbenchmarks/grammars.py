@@ -100,7 +100,7 @@ class Entry:
 
     def _shapes(self, config: Path) -> list[tuple[str, Row]]:
         key = f"{self.key}.csv_shapes"
-        if (name := values.parse(key, values.optional_text, self.given.get("csv_shapes"))) is None:
+        if (name := values.parse(key, values.optional(values.text), self.given.get("csv_shapes"))) is None:
             return [(self.key, {})]
         try:
             path = shapes.find(name, config)

@@ -9,7 +9,6 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from xrt.analysis.bandwidth import bus_factor
 from xrt.analysis.grouping import grouped
 from xrt.config.microbenchmarks.benchmarks import ITEM_BITS, Row, chosen_axes, sliced_axes
 from xrt.config.values import sides_of
@@ -101,7 +100,7 @@ def _on_mesh(row: Row, cases: Sequence[Samples]) -> Iterator[Result]:
 
 
 def _bus_bytes(samples: Samples) -> float:
-    return float(samples.first("bytes") * bus_factor(samples.first("op"), samples.first("group_size")))
+    return float(samples.first("bytes") * (samples.first("bus_factor") or 1))
 
 
 def _on_slices(row: Row, cases: Sequence[Samples]) -> Iterator[Result]:

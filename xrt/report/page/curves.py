@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from xrt.analysis.scaling import SIZES
 from xrt.config.values import format_size
 from xrt.report import text
 from xrt.report.page.charts import GUIDE, Chart, Panel, Trace, axis, plain, rounded
 from xrt.report.stage_tables import case_names, grid, series_name
+from xrt.results.traits import sizes_of
 
 Row = dict[str, Any]
 Measured = tuple[Row, Row]  # A case, and one of its timings.
@@ -26,10 +26,12 @@ def bandwidth(summary: Row) -> Panel:
     charts: defaultdict[str, defaultdict[str, list[Row]]] = defaultdict(lambda: defaultdict(list))
     for case, timing in _passed(summary):
         if timing["gb_per_second"]:
-            params = {name: at for name, at in case["params"].items() if name not in SIZES}
+            params = {name: at for name, at in case["params"].items() if name not in sizes_of(case["traits"])}
             setting = params | {name: case[name] for name in ("hosts", "repeat")}
             setting |= {name: timing[name] for name in _PATH} | {"op": None}
-            charts[f"{case['stage']}: {timing['op']}"][json.dumps(setting)].append(timing)
+            charts[f"{case['stage']}: {timing['op']}"][json.dumps(setting)].append(
+                timing | {"traits": case["traits"]}
+            )
     about = (
         "The median of all samples, with bars from the first quartile to the third. Dashes mark the ceiling."
     )
@@ -39,7 +41,7 @@ def bandwidth(summary: Row) -> Panel:
 def _sweep(title: str, lines: Mapping[str, list[Row]]) -> Chart:
     traces, sizes = [], set()
     ceilings: defaultdict[frozenset[float], dict[str, Trace]] = defaultdict(dict)
-    for label, timings in zip(text.case_labels(list(map(json.loads, lines))), lines.values(), strict=True):
+    for label, timings in zip(_labels(lines), lines.values(), strict=True):
         timings.sort(key=lambda timing: timing["bytes"])
         x = [timing["bytes"] for timing in timings]
         rate = np.array([timing["bus_gb_per_second"] or timing["gb_per_second"] for timing in timings])
@@ -72,6 +74,11 @@ def _sweep(title: str, lines: Mapping[str, list[Row]]) -> Chart:
     return Chart(title, traces + guides, layout)
 
 
+def _labels(lines: Mapping[str, list[Row]]) -> list[str]:
+    """Each line is keyed by its setting, as JSON."""
+    return text.case_labels(list(map(json.loads, lines)), next(iter(lines.values()))[0]["traits"])
+
+
 def _ceilings(levels: Sequence[Mapping[str, Trace]]) -> list[Trace]:
     """Each level has its shapes, by the names of their lines. Several are told apart by name and dashes."""
     guides = []
@@ -96,7 +103,7 @@ def scaling(summary: Row) -> Panel:
 
 def _speed_up(title: str, lines: Mapping[str, list[Row]]) -> Chart:
     traces, counts = [], sorted({point["hosts"] for points in lines.values() for point in points})
-    for label, points in zip(text.case_labels(list(map(json.loads, lines))), lines.values(), strict=True):
+    for label, points in zip(_labels(lines), lines.values(), strict=True):
         traces.append(
             _line(label or "measured", [at["hosts"] for at in points], [at["speed_up"] for at in points])
             | {"text": [text.format_percent(at["efficiency"]) for at in points]}

@@ -18,19 +18,19 @@ _LONGEST_ENTRY = 20_000
 _MARKUP_AN_ENTRY = 100
 
 
-class Entry(NamedTuple):
+class ListItem(NamedTuple):
     kind: str
     where: str
     headline: str
     detail: str
 
 
-class Entries(NamedTuple):
-    shown: list[Entry]
+class Listing(NamedTuple):
+    shown: list[ListItem]
     left_out: int
 
 
-def findings(summary: Row) -> Entries:
+def findings(summary: Row) -> Listing:
     """The first of each kind leads, so that no flood of one hides another. Later attempts come first."""
     kinds = defaultdict(list)
     for finding in sorted(summary["findings"], key=lambda finding: -(finding["attempt"] or 0)):
@@ -38,7 +38,7 @@ def findings(summary: Row) -> Entries:
     ordered = [own[0] for own in kinds.values()] + [finding for own in kinds.values() for finding in own[1:]]
     names = case_names(summary["cases"])
 
-    def entry(finding: Row) -> Entry:
+    def entry(finding: Row) -> ListItem:
         places = [finding["stage"], names.get((finding["stage"], finding["case_id"]))]
         attempt = f"attempt {finding['attempt']}" if summary["attempts"] > 1 else ""
         where = ", ".join(filter(None, [" ".join(filter(None, places)), attempt]))
@@ -47,14 +47,14 @@ def findings(summary: Row) -> Entries:
     return _as_many_as_fit(map(entry, ordered), len(ordered))
 
 
-def failed_checks(run: Run, summary: Row) -> Entries:
+def failed_checks(run: Run, summary: Row) -> Listing:
     """Devices that failed a check in the same words share an entry."""
     failed, names = run.checks.filter(pc.field("passed") == pc.scalar(False)), case_names(summary["cases"])
     alike = failed.group_by(["stage", "case_id", "check", "detail"], use_threads=False).aggregate(
         [("host", "distinct"), ("device", "distinct"), ("max_error", "max")]
     )
 
-    def entry(row: Row) -> Entry:
+    def entry(row: Row) -> ListItem:
         ends = [
             numbered(end, sorted(row[f"{end}_distinct"], key=lambda at: at or 0))
             for end in ("host", "device")
@@ -110,18 +110,18 @@ def setup(run: Run) -> dict[str, dict[str, Any]]:
     }
 
 
-def _entry(kind: str, where: str, message: str) -> Entry:
+def _entry(kind: str, where: str, message: str) -> ListItem:
     if len(message) > _LONGEST_ENTRY:
         message = f"{message[:_LONGEST_ENTRY]}\n... the run's tables have the rest"
     headline, _, detail = message.partition("\n")
-    return Entry(kind, where, headline, detail)
+    return ListItem(kind, where, headline, detail)
 
 
-def _as_many_as_fit(entries: Iterable[Entry], count: int) -> Entries:
+def _as_many_as_fit(entries: Iterable[ListItem], count: int) -> Listing:
     shown, room = [], _CHARACTERS_A_LIST
     for entry in entries:
         room -= _MARKUP_AN_ENTRY + sum(len(part or "") for part in entry)
         if room < 0:
             break
         shown.append(entry)
-    return Entries(shown, count - len(shown))
+    return Listing(shown, count - len(shown))

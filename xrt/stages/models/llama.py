@@ -9,8 +9,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from xrt.harness.patterns import precision_for
 from xrt.stages.models.llama_config import LlamaConfig
-from xrt.stages.models.weights import Tensor, precision_for
+from xrt.stages.models.weights import Tensor
 
 AXES = ("heads", "rest")
 _EMBEDDING, _HEAD, _FINAL_NORM = "model.embed_tokens.weight", "lm_head.weight", "model.norm.weight"

@@ -7,7 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from xrt.stages.models.weights import Tensor, precision_for
+from xrt.harness.patterns import precision_for
+from xrt.stages.models.weights import Tensor
 
 CLASSES = 1000
 DEPTHS = (3, 4, 6, 3)

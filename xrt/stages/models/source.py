@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from xrt.stages.stamps import Stamp
+from xrt.harness.provenance import Stamp
 
 _HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+")
 _PINNED = re.compile(r"(.+)@([\w.-]+)")
@@ -31,7 +31,7 @@ def optional(module: str) -> Any:
 
 
 @dataclass(frozen=True)
-class Source:
+class Checkpoint:
     name: str
     version: str
     is_folder: bool
@@ -90,14 +90,14 @@ def names_a_source(text: str) -> bool:
     return "/" in text or Path(_split(text)[0]).expanduser().is_dir()
 
 
-def pin(text: str) -> Source:
+def pin(text: str) -> Checkpoint:
     """On a host, where `text` is already pinned, this also shows that its folder is the driver's."""
     name, version = _split(text)
     if Path(name).expanduser().is_dir():
-        digest = _digest(Source(name, "", is_folder=True))
+        digest = _digest(Checkpoint(name, "", is_folder=True))
         if version not in (None, digest):
             raise ValueError(f"the files in {name} have the digest {digest}, expected {version}")
-        return Source(name, digest, is_folder=True)
+        return Checkpoint(name, digest, is_folder=True)
     if not _HUB_NAME.fullmatch(name):
         raise ValueError(f"{name} is neither a folder here nor a Hub name, such as owner/model")
     return _pin_on_hub(name, version or "main")
@@ -109,14 +109,14 @@ def _split(text: str) -> tuple[str, str | None]:
 
 
 @functools.cache
-def _pin_on_hub(name: str, revision: str) -> Source:
+def _pin_on_hub(name: str, revision: str) -> Checkpoint:
     """The Hub's cache keeps each file in a folder named for its commit."""
-    return Source(
-        name, Source(name, revision, is_folder=False).file("config.json").parent.name, is_folder=False
+    return Checkpoint(
+        name, Checkpoint(name, revision, is_folder=False).file("config.json").parent.name, is_folder=False
     )
 
 
-def _digest(folder: Source) -> str:
+def _digest(folder: Checkpoint) -> str:
     extras = [found for name in ("config.json", "tokenizer.json") if (found := folder._find(name))]
     with ThreadPoolExecutor() as threads:
         stamps = list(threads.map(Stamp.of, [*folder.weight_files(), *extras]))

@@ -13,13 +13,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from xrt.harness.patterns import random_bits
 from xrt.runtime import shardings
 from xrt.runtime.client import ComputationClient
 from xrt.runtime.data import Data
 from xrt.runtime.executable import Executable
 from xrt.runtime.program import Program
-from xrt.stages.models.source import Source, optional
-from xrt.stages.patterns import random_bits
+from xrt.stages.models.source import Checkpoint, optional
 
 _LAYER = re.compile(r".*?\.\d+\.")
 _FLOATS = ("F32", "F16", "BF16", "F64")
@@ -37,11 +37,6 @@ class Tensor:
         return items if self.stored_axes is None else tuple(items[axis] for axis in self.stored_axes)
 
 
-def precision_for(dtype: Any) -> str | None:
-    """A TPU's default precision rounds float32 operands to bfloat16."""
-    return "highest" if dtype == jnp.float32 else None
-
-
 def parameter_count(tensors: Mapping[str, Tensor]) -> int:
     return sum(math.prod(tensor.shape) for tensor in tensors.values())
 
@@ -56,11 +51,11 @@ def noise(shape: tuple[int, ...], salt: Any, period: int | None = None) -> jax.A
 
 
 def place(
-    client: ComputationClient, tensors: Mapping[str, Tensor], mesh: Mesh, dtype: Any, source: Source | int
+    client: ComputationClient, tensors: Mapping[str, Tensor], mesh: Mesh, dtype: Any, source: Checkpoint | int
 ) -> dict[str, Data]:
     """Reads them from a source, or generates them from a seed. The keys are in a pytree's order."""
     ordered = dict(sorted(tensors.items()))
-    if isinstance(source, Source):
+    if isinstance(source, Checkpoint):
         return _read(client, ordered, mesh, dtype, source)
     return _generate(client, ordered, mesh, dtype, source)
 
@@ -79,7 +74,7 @@ def generators(tensors: Mapping[str, Tensor], mesh: Mesh, dtype: Any) -> list[Pr
     return [_generator(tensor, mesh, dtype) for tensor in dict.fromkeys(tensors.values()) if tensor.spec]
 
 
-def check_checkpoint(source: Source, tensors: Mapping[str, Tensor]) -> None:
+def check_checkpoint(source: Checkpoint, tensors: Mapping[str, Tensor]) -> None:
     with _opened(source, tensors):
         pass
 
@@ -115,7 +110,7 @@ def _generate(
 
 
 def _read(
-    client: ComputationClient, tensors: Mapping[str, Tensor], mesh: Mesh, dtype: Any, source: Source
+    client: ComputationClient, tensors: Mapping[str, Tensor], mesh: Mesh, dtype: Any, source: Checkpoint
 ) -> dict[str, Data]:
     def read(stored: Any, tensor: Tensor) -> Data:
         sharding = NamedSharding(mesh, PartitionSpec(*tensor.spec))
@@ -135,7 +130,7 @@ def _read(
 
 
 @contextlib.contextmanager
-def _opened(source: Source, tensors: Mapping[str, Tensor]) -> Iterator[dict[str, Any]]:
+def _opened(source: Checkpoint, tensors: Mapping[str, Tensor]) -> Iterator[dict[str, Any]]:
     safetensors = optional("safetensors")
     with contextlib.ExitStack() as stack:
         stored: dict[str, Any] = {}

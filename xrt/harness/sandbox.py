@@ -1,0 +1,73 @@
+"""Asks about the user's code in other processes, so that the driver starts no backend and holds no array."""
+
+import functools
+from multiprocessing.connection import Connection
+from typing import Any
+
+from xrt.harness.user_code import UserError
+from xrt.runtime.child import Child, NoAnswerError
+
+_FEWEST_DEVICES = 16
+_MOST_PROCESSES = 8  # Each has imported JAX, which takes seconds and about 200 MB.
+
+
+class SandboxError(UserError):
+    """The process ended, or took too long."""
+
+
+class Sandboxes:
+    """Each target has a process of its own, so what one imports is not counted among another's code.
+
+    They serve one run or plan, and are then closed. The next sees the user's code afresh.
+    """
+
+    def __init__(self, seconds: float) -> None:
+        self._seconds = seconds
+        self._answers: dict[tuple[object, ...], Any] = {}
+        self._running: dict[str, tuple[int, Child]] = {}
+
+    def ask(self, server: type, target: str, devices: int, *question: object) -> Any:
+        """The question is a method of `server` with its arguments. The process has that many CPU devices."""
+        try:
+            answer = self._child(target, devices).ask((server, *question))
+        except NoAnswerError as error:
+            self._end(target)
+            raise SandboxError(str(error)) from None
+        if isinstance(answer, UserError):
+            raise answer
+        return answer
+
+    def recall(self, server: type, target: str, devices: int, *question: object) -> Any:
+        """Asks only once."""
+        if (key := (server, *question)) not in self._answers:
+            self._answers[key] = self.ask(server, target, devices, *question)
+        return self._answers[key]
+
+    def close(self) -> None:
+        self._end(*self._running)
+
+    def _child(self, target: str, devices: int) -> Child:
+        if target in self._running and self._running[target][0] < devices:
+            self._end(target)
+        if target not in self._running:
+            self._end(*list(self._running)[_MOST_PROCESSES - 1 :])
+            devices = max(devices, _FEWEST_DEVICES)
+            variables = {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(devices)}
+            name = f"the process that tried {target}"
+            self._running[target] = devices, Child(name, f"{__name__}:serve", variables, self._seconds)
+        return self._running[target][1]
+
+    def _end(self, *targets: str) -> None:
+        for target in targets:
+            self._running.pop(target)[1].close()
+
+
+def serve(pipe: Connection) -> None:
+    instance_of = functools.cache(lambda server: server())
+    while True:
+        server, method, *arguments = pipe.recv()
+        try:
+            answer = getattr(instance_of(server), method)(*arguments)
+        except UserError as error:
+            answer = error
+        pipe.send(answer)

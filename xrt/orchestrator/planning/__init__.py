@@ -1,0 +1,1 @@
+"""Turns a config and its pipeline into cases, with no pod."""

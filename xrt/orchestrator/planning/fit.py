@@ -1,0 +1,54 @@
+"""Whether a case fits in memory. The driver decides, so every host skips it or none does."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from xrt.config.values import format_size
+from xrt.harness.stage import Footprint
+from xrt.pod.machine import Room
+from xrt.topology.group import GroupSize
+
+_USABLE = 0.97  # The rest of a device's memory is for programs and the runtime.
+
+
+def why_too_large_for_device(need: Footprint, device_bytes: int | None) -> str | None:
+    if device_bytes is None or need.per_device <= _USABLE * device_bytes:
+        return None
+    spare = format_size(int(_USABLE * device_bytes))
+    return f"needs {format_size(need.per_device)} on a device, which has {spare} to spare"
+
+
+def _sharers(rooms: Sequence[Room]) -> Counter[str]:
+    """How many hosts draw on each pool of memory."""
+    return Counter(pool for room in rooms for pool in room.pools)
+
+
+def why_too_large(
+    need: Footprint, size: GroupSize, rooms: Sequence[Room], hosts: Sequence[int]
+) -> str | None:
+    """`rooms` are those of `hosts`."""
+    sharers = _sharers(rooms)
+    on_devices = 0 if size.is_tpu else need.per_device * (need.busy_devices or size.devices_per_host)
+    for host, room in zip(hosts, rooms, strict=True):
+        if why := why_too_large_for_device(need, room.device_bytes):
+            return why
+        for pool, free in room.pools.items():
+            if (total := sharers[pool] * (need.per_host + on_devices)) > free:
+                where = f"host {host}" if sharers[pool] == 1 else f"the machine of {sharers[pool]} hosts"
+                return (
+                    f"needs {format_size(total)} on {where}, which has {format_size(max(free, 0))} to spare"
+                )
+    return None
+
+
+def roomiest(need: Footprint, rooms: Sequence[Room], hosts: Sequence[int]) -> tuple[int, int, int]:
+    """A host, what it has free while the case's arrays arrive, and what all have free together.
+
+    Those arrays are under half of a host's need.
+    """
+    sharers = _sharers(rooms)
+    spare = [
+        min(free - sharers[at] * need.per_host // 2 for at, free in room.pools.items()) for room in rooms
+    ]
+    each = min(free // sharers[at] for room in rooms for at, free in room.pools.items())
+    return hosts[spare.index(max(spare))], max(spare), each * len(hosts)

@@ -1,0 +1,1 @@
+"""Hosts, devices, their coordinates and links, and the meshes that lie over them."""

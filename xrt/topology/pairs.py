@@ -1,0 +1,101 @@
+"""Chooses the pairs that `link` measures, and puts those that share no end into rounds."""
+
+import itertools
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+
+from xrt.topology.wiring import Wiring
+
+Pair = tuple[int, int]  # The sender and the receiver.
+Ends = Sequence[Sequence[int]]  # For each host or device that can be an end of a pair, its device numbers.
+
+
+def pairs_text(value: object) -> str:
+    text = str(value).strip().lower()
+    if text in ("auto", "all"):
+        return text
+    if not re.fullmatch(r"\d+-\d+([ +]+\d+-\d+)*", text, re.ASCII):
+        raise ValueError(f"expected auto, all, or pairs such as 0-1 or 0-1+2-3, found {value!r}")
+    pairs = listed(text)
+    if any(sender == receiver for sender, receiver in pairs):
+        raise ValueError(f"a pair needs two different ends, found {value!r}")
+    return "+".join(f"{sender}-{receiver}" for sender, receiver in pairs)
+
+
+def listed(text: str) -> list[Pair]:
+    return list(dict.fromkeys((int(a), int(b)) for a, b in re.findall(r"(\d+)-(\d+)", text)))
+
+
+def schedule(choice: str, both_ways: bool, ends: Ends, wiring: Wiring) -> list[list[Pair]]:
+    """Rounds of pairs of devices. No end is in two pairs of a round, except for the two ways of one."""
+    if choice not in ("auto", "all"):
+        pairs = listed(choice)
+        rounds = _first_fit(dict.fromkeys((min(pair), max(pair)) for pair in pairs) if both_ways else pairs)
+    elif choice == "auto" and wiring.is_tpu:
+        rounds = _first_fit(_neighbours(ends, wiring)) + _between_slices(ends, wiring)
+    else:
+        rounds = round_robin(len(ends))
+    devices = [[_nearest(ends[first], ends[second], wiring) for first, second in each] for each in rounds]
+    ways = [(each, [(receiver, sender) for sender, receiver in each]) for each in devices]
+    if both_ways:
+        return [there + back for there, back in ways]
+    return list(itertools.chain(*ways)) if choice in ("auto", "all") else devices
+
+
+def round_robin(count: int) -> list[list[Pair]]:
+    """Every two ends meet once, in as few rounds as can be."""
+    odd = count if count % 2 else count - 1
+    rounds: list[list[Pair]] = [[] for _ in range(odd)]
+    for first, second in itertools.combinations(range(count), 2):
+        # With an even count, the last end meets whichever one a round leaves out.
+        rounds[(2 * first if second == odd else first + second) % odd].append((first, second))
+    return [each for each in rounds if each]
+
+
+def _first_fit(pairs: Iterable[Pair]) -> list[list[Pair]]:
+    rounds: list[tuple[set[int], list[Pair]]] = []
+    for pair in pairs:
+        free = next((each for each in rounds if each[0].isdisjoint(pair)), None)
+        if free is None:
+            rounds.append(free := (set(), []))
+        free[0].update(pair)
+        free[1].append(pair)
+    return [members for _, members in rounds]
+
+
+def _neighbours(ends: Ends, wiring: Wiring) -> list[Pair]:
+    """Ends that a link joins, axis by axis, so that each axis takes two rounds.
+
+    A chip's devices share its links, so the first stands for it.
+    """
+    on_chip = defaultdict(list)
+    for end, devices in enumerate(ends):
+        for site in (wiring.sites[device] for device in devices):
+            on_chip[site.slice, site.coords or ()].append(end)
+    chips = sorted(on_chip)
+    pairs = [pair for chip in chips for pair in itertools.pairwise(on_chip[chip])]
+    for axis in range(len(wiring.rings)):
+        for number, coords in chips:
+            beside = on_chip.get((number, wiring.next_chips(coords)[axis]), [])
+            pairs += zip(on_chip[number, coords][:1], beside, strict=False)
+    return list(dict.fromkeys((min(pair), max(pair)) for pair in pairs if pair[0] != pair[1]))
+
+
+def _between_slices(ends: Ends, wiring: Wiring) -> list[list[Pair]]:
+    """Each end meets two of every other slice, so that a slow end can be told from a slow peer."""
+    members = defaultdict(list)
+    for end, devices in enumerate(ends):
+        members[wiring.sites[devices[0]].slice].append(end)
+    slices = list(members.values())
+    count = len(slices[0])
+    hosts = len({wiring.sites[ends[end][0]].host for end in slices[0]})
+    return [
+        [(slices[a][at], slices[b][(at + shift) % count]) for a, b in pairing for at in range(count)]
+        for pairing in round_robin(len(slices))
+        for shift in dict.fromkeys([0, count // hosts % count])
+    ]
+
+
+def _nearest(ours: Sequence[int], theirs: Sequence[int], wiring: Wiring) -> Pair:
+    return min(itertools.product(ours, theirs), key=lambda pair: wiring.hops(*pair) or 0)
