@@ -10,7 +10,7 @@ if ! has chromium chromium-browser google-chrome; then
     apt-get update -qq
     apt-get install -y -qq chromium
   else
-    echo "Install Chromium, or tests/test_page.py will fail." >&2
+    echo "Install Chromium, or tests/report/test_page.py will fail." >&2
   fi
 fi
 

@@ -251,7 +251,7 @@ def shows_host_memory_as_a_target(client):
 
 
 def shows_one_device_executing_alone(client):
-    """Hosts run different programs, different numbers of times, so any meeting between them would hang."""
+    """Hosts run different programs, different numbers of times, so any barrier between them would hang."""
     device, times = jax.local_devices()[-1], 1 + 2 * jax.process_index()
     data = client.transfer_to_device(VALUES, device)
     executable = client.compile(xrt.Program.from_function(lambda x: x + times, data.spec))

@@ -38,19 +38,20 @@ class Double(xrt.Stage):
 class Sum(xrt.Stage):
     rows: int = xrt.param(8, minimum=1, load="pod")
     width: int | None = None
+    name: str = "sum"
     scale: float = 0.5
     runs = 2
 
     def settle(self):
-        return dataclasses.replace(self, width=self.width or self.rows)
+        return dataclasses.replace(self, width=self.width or np.int64(self.rows))
 
     def why_skip(self, size):
         return "it needs two hosts" if size.hosts < 2 else None
 
     def footprint(self, size):
-        return xrt.Footprint(4 * self.rows * self.width // size.devices, per_host=7)
+        return xrt.Footprint(4 * np.prod([self.rows, self.width]) // size.devices, per_host=7)
 
     def run(self, bench):
         whole = np.ones((self.rows * bench.mesh.size, self.width), np.float32)
-        total = bench.time("sum", lambda x, by: by * x.sum(), bench.put(whole), self.scale, work=5)
+        total = bench.time(self.name, lambda x, by: by * x.sum(), bench.put(whole), self.scale, work=5)
         bench.check("sum", total, self.scale * whole.size)

@@ -35,7 +35,7 @@ def test_it_is_swept_scaled_and_reported(flow, tmp_path):
         assert flow.run(
             DOUBLE, size=["3KiB", "6KiB"], client="pjrt,ifrt", hosts=hosts, scaling="strong"
         ).passed
-        assert flow.run(SUM, hosts=hosts, scaling="weak").passed
+        assert flow.run(SUM, name="total", hosts=hosts, scaling="weak").passed
     summary = summarize(run := xrt.load_run(tmp_path))
     assert [(at["hosts"], at["timing"]["bytes"]) for at in summary["scaling"][:2]] == [(1, 3072), (3, 1024)]
     assert all(at["speed_up"] for at in summary["scaling"])
@@ -135,3 +135,26 @@ def build(mesh): ...
         }.items():
             with pytest.raises(xrt.InputError, match=expected):
                 planner.cases(PodShape.of_cpus(2, 2), kind)
+
+
+@pytest.mark.any_jax
+@pytest.mark.processes
+def test_the_id_covers_modules_that_only_run_imports(tmp_path, monkeypatch):
+    files = {
+        "pack/__init__.py": "",
+        "pack/kind.py": "import xrt\nclass Lazy(xrt.Stage):\n  def run(self, bench): from . import near",
+        "pack/near.py": "import loose.far, json",
+        "loose/far.py": "",
+        "unused.py": "",
+    }
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(text)
+    monkeypatch.chdir(tmp_path)
+    with contextlib.closing(SharedSandboxes(PATIENCE)) as sandboxes:
+        (planned,) = Planner(load_config("smoke"), sandboxes).cases(PodShape.of_cpus(2, 2), "pack.kind:Lazy")
+    covered = {stamp.path for stamp in planned.assessment.provenance.stamps}
+    assert {name for name in files if tmp_path / name in covered} == files.keys() - {"unused.py"}
+    (tmp_path / "loose" / "far.py").write_text("K = 2")
+    with pytest.raises(xrt.InputError, match=r"loose/far\.py has changed"):
+        planned.refuse_changes()

@@ -38,8 +38,8 @@ EACH_OP = {
 DESCRIBE = """
 import json, sys
 from xrt.config.hardware import slice_shapes
-from xrt.orchestrator.compiler import CompileOnlyPod
-from xrt.stages import meshes
+from xrt.orchestrator.planning.compiler import CompileOnlyPod
+from xrt.topology import meshes
 
 def described(accelerator, topology, slices):
     pod = CompileOnlyPod(slice_shapes(accelerator, topology)[0], int(slices))

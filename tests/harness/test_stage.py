@@ -57,6 +57,18 @@ def test_a_subclass_keeps_the_parameters_and_may_change_a_default():
     ]
 
 
+def test_the_habits_of_dataclasses_are_harmless_or_refused():
+    @dataclasses.dataclass(frozen=True)
+    class Decorated(Double):
+        tile: int = xrt.param(unit="bytes", minimum=4096)
+
+    assert stages(Decorated, tile="4KiB")[0].tile == 4096
+    with pytest.raises(xrt.InputError, match="at least 4096, found 1024"):
+        stages(Decorated, tile="1KiB")
+    with pytest.raises(TypeError, match="must itself be a subclass"):
+        type("Mixed", (type("Sized", (), {"n": xrt.param(1)}), xrt.Stage), {})
+
+
 def test_cases_that_settle_alike_are_one():
     assert [at.width for at in stages(Sum, width=[None, 8, 4])] == [8, 4]
 
@@ -64,7 +76,7 @@ def test_cases_that_settle_alike_are_one():
 @pytest.mark.parametrize(
     ("params", "expected"),
     [
-        ({}, "count: expected a whole number, found None"),
+        ({}, "count: it has no default, so give a value"),
         ({"count": 1.5}, "count: expected a whole number, found 1.5"),
         ({"count": 1, "share": -1}, "share: expected a number of at least 0, found -1"),
         ({"count": 1, "share": float("nan")}, "share: expected a number"),
@@ -84,6 +96,7 @@ def test_a_bad_value_is_named(params, expected):
     [
         ("hosts: int = 2", "xrt uses the name hosts itself"),
         ("footprint: int = 2", "xrt uses the name footprint itself"),
+        ("size: int = __import__('dataclasses').field(default=1)", "no dataclasses.field"),
         ("size = xrt.param(1)", "size needs a type"),
         ("shape: tuple = (1, 2)", "shape must be an int, a float, a bool or a str"),
         ("size: str = xrt.param('1MiB', unit='bytes')", "`unit` and `load` for an int"),
@@ -121,18 +134,30 @@ def test_a_spoilt_shard_fails_on_its_device_alone():
     assert "at [511] expected 1022.0, found 0.0" in found.checks[1]["detail"]
 
 
+def test_an_array_on_one_device_is_that_devices_alone():
+    found = measured(lambda bench: bench.check("a", jax.device_put(np.ones(2), jax.devices()[0]), [1, 2]))
+    assert [(at["device"], at["passed"]) for at in found.checks] == [(1, False)]
+
+
 def test_pytrees_constants_and_other_meshes_are_taken_as_jit_takes_them():
     def run(bench):
         grid = jax.sharding.Mesh(bench.mesh.devices.reshape(2, 2), ("a", "b"))
         x = jax.device_put(jnp.ones((2, 2), jnp.bfloat16), jax.NamedSharding(grid, jax.P("a", "b")))
         total = jax.shard_map(
-            lambda x: jax.lax.psum(x, "a"), in_specs=jax.P("a", "b"), out_specs=jax.P(None, "b")
+            lambda x: jax.lax.psum(x, "a"), mesh=grid, in_specs=jax.P("a", "b"), out_specs=jax.P(None, "b")
         )
         y = bench.time(
             "a", lambda x, by: {"sum": total(x["x"]) * by, "bias": x["b"]}, {"x": x, "b": np.ones(3)}, 1.5
         )
         assert (y["sum"].dtype, y["bias"].dtype) == (jnp.bfloat16, jnp.float32)
         bench.check("sum", y["sum"], [[3, 3]])
+        bench.check("sum", bench.time("from_put", total, bench.put(np.ones((4, 2)))), np.full((2, 2), 2))
+        assert bench.time("weak", jnp.multiply, x, jnp.asarray(2.0)).dtype == jnp.bfloat16
+        key = jax.random.key(1, impl="rbg")
+        for name, at in (("local", key), ("global", jax.device_put(key, bench.group.sharding(())))):
+            bench.check(
+                "made", bench.time(name, lambda key: jax.random.bits(key, 3), at), jax.random.bits(key, 3)
+            )
         bench.check("made", bench.time("b", lambda: jnp.arange(3)), [0, 1, 2])
 
     assert [at["passed"] for at in measured(run).checks] == [True] * 8
@@ -149,6 +174,7 @@ def test_pytrees_constants_and_other_meshes_are_taken_as_jit_takes_them():
         (np.float32(1), np.inf, {"rtol": 0.5}, False),
         (np.float32(np.inf), np.inf, {"rtol": 0.5}, True),
         (np.float32(np.nan), np.nan, {"atol": 1}, False),
+        (np.float16(np.inf), 1e6, {}, False),
         (np.float32(1), 1 + 1j, {}, False),
         (np.int32(2), 2.5, {}, False),
         (np.int32(1), 2**32 + 1, {}, False),

@@ -217,6 +217,17 @@ def test_a_pipeline_that_never_stops_is_planned_in_part(tmp_path):
     assert (len(planned["cases"]), "may never stop" in planned["notes"][1]) == (1, True)
 
 
+def test_a_pipeline_finds_its_own_module(tmp_path):
+    body = """
+        import dataclasses
+        @dataclasses.dataclass
+        class Load:
+            m: "int" = 8
+        flow.run("matmul", m=Load().m)
+        """
+    assert plan(with_pipeline(tmp_path, body))["cases"][0]["params"]["m"] == 8
+
+
 def test_a_mistake_in_a_pipeline_is_found_by_planning(tmp_path):
     result = CliRunner().invoke(app, ["plan", "smoke", with_pipeline(tmp_path, "flow.run(stgae)")])
     assert (result.exit_code, 'mine.py", line 2' in result.stderr, "NameError" in result.stderr) == (

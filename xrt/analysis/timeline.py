@@ -43,8 +43,8 @@ class Clocks:
     def corrected(self, times: np.ndarray, attempts: np.ndarray | int, hosts: np.ndarray) -> np.ndarray:
         rows, columns = self._offsets.shape
         offsets = self._offsets[np.minimum(attempts, rows - 1), np.minimum(hosts, columns - 1)]
-        if (absent := np.isnan(offsets)).any():
-            raise InputError(f"{self._where} lacks host {hosts[absent][0]}, so the run is damaged")
+        if (missing := np.isnan(offsets)).any():
+            raise InputError(f"{self._where} lacks host {hosts[missing][0]}, so the run is damaged")
         return np.asarray(times - offsets)
 
     def __str__(self) -> str:

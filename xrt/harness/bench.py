@@ -1,5 +1,6 @@
 """`xrt.Bench`: the measuring loop, with the short way to time and check plain JAX functions."""
 
+import contextlib
 import math
 import numbers
 from collections.abc import Callable
@@ -12,6 +13,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from xrt.dispatch.arrays import Arrays, narrowed
+from xrt.graph.crossing import is_key
 from xrt.harness.agreement import agree
 from xrt.harness.arrays import origin_of
 from xrt.harness.audit import AUDIT, count_collectives
@@ -57,17 +59,24 @@ class Bench(Loop):
         given, trees = Arrays(arguments, (jax.Array, np.ndarray)), []
         placed = (getattr(at, "sharding", None) for at in given.found)
         mesh: Any = next((at.mesh for at in placed if isinstance(at, NamedSharding)), self.mesh)
-        inputs = [self._on_every_device(array, mesh) for array in given.found]
+        inputs = [
+            self._on_every_device(jax.random.key_data(at) if is_key(at.dtype) else at, mesh)
+            for at in given.found
+        ]
+        specs = [
+            data.spec.update(weak_type=jax.typeof(at).weak_type)
+            for at, data in zip(given.found, inputs, strict=True)
+        ]
 
         def traced(*arrays: jax.Array) -> Any:
-            leaves, tree = jax.tree.flatten(given.filling(function)(*arrays))
+            leaves, tree = jax.tree.flatten(given.filling(function)(*map(_as_given, given.found, arrays)))
             if not leaves:
                 raise ValueError(f"{op} returns no array, so the compiler would delete its work")
             trees.append(tree)
             return leaves
 
-        with jax.set_mesh(mesh):
-            program = Program.from_function(traced, *(data.spec for data in inputs))
+        with contextlib.nullcontext() if inputs else jax.set_mesh(mesh):
+            program = Program.from_function(traced, *specs)
         executable, outputs = self.compile(program), list[Data]()
         is_collective = bool(count_collectives(unstable.optimized_hlo(executable.raw)))
         members = self.group.size if is_collective else 1
@@ -90,13 +99,13 @@ class Bench(Loop):
         _check_name(name, [AUDIT])
         _check_amounts(rtol=rtol, atol=atol)
         whole = np.asarray(expected)
-        if not isinstance(found, jax.Array):
-            raise TypeError(f"{name} must be a jax.Array, found {type(found).__name__}")
+        if not (isinstance(found, jax.Array) and found.sharding.device_set <= self.group.ordinals.keys()):
+            raise TypeError(f"{name} must be a jax.Array on bench.mesh, found {type(found).__name__}")
         if found.shape != whole.shape or not found.size:
             shapes = f"has the shape {list(found.shape)}, and is expected to have {list(whole.shape)}"
             raise ValueError(f"{name} {shapes if found.size else 'is empty, so nothing can be compared'}")
         agree(self.group, {CALL: f"check {name}, with rtol={rtol} and atol={atol}"})
-        data = self._on_every_device(found, self.mesh)
+        data = self.client.handle_over(found)
         parts = shardings.local_placement(data.shape, data.sharding)
         for device, shard in self.client.get_shards(data).items():
             held, wanted = _alike(
@@ -112,6 +121,11 @@ class Bench(Loop):
         return self.client.transfer_to_device(
             narrowed("an array", array), NamedSharding(mesh, PartitionSpec())
         )
+
+
+def _as_given(given: Any, array: jax.Array) -> Any:
+    """The client holds a typed key as its bits."""
+    return jax.random.wrap_key_data(array, impl=jax.random.key_impl(given)) if is_key(given.dtype) else array
 
 
 def _check_name(name: object, taken: list[str]) -> None:
@@ -131,7 +145,10 @@ def _alike(found: np.ndarray, expected: Any, tolerance: float) -> tuple[np.ndarr
     """With no tolerance, a float is right if it is the nearest to what is expected."""
     is_float = jnp.issubdtype(found.dtype, jnp.inexact)
     if is_float and not tolerance and (np.iscomplexobj(found) or not np.iscomplexobj(expected)):
-        return found, np.asarray(expected).astype(found.dtype)
+        with np.errstate(over="ignore"):
+            nearest = np.asarray(expected).astype(found.dtype)
+        if np.array_equal(np.isinf(nearest), np.isinf(expected)):  # An overflow is no rounding.
+            return found, nearest
     dtypes = (np.float64 if at.dtype.kind == "V" else at.dtype for at in (found, expected))
     common = np.result_type(*dtypes)
     return found.astype(common, copy=False), np.asarray(expected, common)

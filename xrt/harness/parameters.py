@@ -35,9 +35,12 @@ class Parameter:
     is_duration: bool = False
     when: When | None = None
     parse: Parser | None = None
+    is_required: bool = False
 
     def parsed(self, value: object) -> Any:
         assert self.parse
+        if value is None and self.is_required:
+            raise ValueError("it has no default, so give a value")
         return self.parse(value)
 
     def typed(self, name: str, hint: Any) -> "Parameter":
@@ -45,8 +48,9 @@ class Parameter:
         if self.parse:
             return self
         kinds = typing.get_args(hint) if typing.get_origin(hint) in (typing.Union, UnionType) else (hint,)
+        whole = values.integer(self.minimum)
         parsers: dict[object, Parser] = {
-            int: values.size if self.unit == "bytes" else values.integer(self.minimum),
+            int: (lambda at: whole(values.size(at))) if self.unit == "bytes" else whole,
             float: values.real(self.minimum),
             bool: values.switch,
             str: values.choice(name, self.choices) if self.choices else values.text,
@@ -58,11 +62,11 @@ class Parameter:
             raise TypeError(f"{name}: `choices` are for a str, and `unit` and `load` for an int")
         if NoneType in kinds:
             return replace(self, parse=values.optional(parsers[kind], *["auto"] * (kind in (int, float))))
-        return replace(self, parse=parsers[kind])
+        return replace(self, parse=parsers[kind], is_required=self.default is None)
 
 
 def param(
-    default: object,
+    default: object = None,
     *,
     about: str = "",
     unit: Unit | None = None,

@@ -4,7 +4,7 @@ import inspect
 import typing
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import Field, FrozenInstanceError, dataclass, replace
 from typing import Any, ClassVar, Self, dataclass_transform
 
 from xrt.config.schema import client_name
@@ -60,6 +60,8 @@ class _Declared:
 
     def __init_subclass__(cls) -> None:
         hints, own, declared = typing.get_type_hints(cls), inspect.get_annotations(cls), dict(cls.parameters)
+        if any(isinstance(at, Parameter) for base in cls.__mro__[1:] for at in vars(base).values()):
+            raise TypeError("a class that has an xrt.param must itself be a subclass of xrt.Stage")
         for name in dict.fromkeys([*own, *vars(cls)]):
             given, inherited = vars(cls).get(name), declared.get(name)
             is_field = name in own and typing.get_origin(hints[name]) is not ClassVar
@@ -69,6 +71,8 @@ class _Declared:
                 raise TypeError(f"xrt uses the name {name} itself; give the parameter another")
             if name not in hints:
                 raise TypeError(f"{name} needs a type, as in `{name}: int = ...`")
+            if isinstance(given, Field):
+                raise TypeError(f"{name} takes a plain default or an xrt.param, and no dataclasses.field")
             if not isinstance(given, Parameter):
                 given = replace(inherited, default=given) if inherited else Parameter(given)
             elif inherited and name in _COMMON:
@@ -79,6 +83,10 @@ class _Declared:
         cls.parameters = {name: declared[name] for name in sorted(kept, key=_COMMON.__contains__)}
         cls.__doc__ = cls.__doc__ or cls.__name__  # A dataclass would put its signature there.
         dataclass(frozen=True, kw_only=True)(cls)
+        del cls.__setattr__, cls.__delattr__  # Or a `@dataclass(frozen=True)` of the user's would fail.
+
+    def __setattr__(self, name: str, value: object) -> None:
+        raise FrozenInstanceError(f"cannot assign to {name}, since a stage is frozen")
 
 
 class Stage(_Declared, ABC):

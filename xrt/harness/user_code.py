@@ -1,9 +1,12 @@
 """Imports and calls the user's code, and reports its mistakes with their own traceback."""
 
+import ast
 import contextlib
 import functools
 import importlib
 import inspect
+import itertools
+import operator
 import os
 import re
 import site
@@ -111,6 +114,24 @@ def code_files(target: str) -> list[Path]:
         and (module is own or not is_library(path))
         and Path(path).is_file()
     ]
+
+
+def imported_later(target: str) -> list[Path]:
+    """The user's other modules that an `import` in their code names, such as one inside a function."""
+    files, roots = code_files(target), [Path(at).absolute() for at in sys.path if not is_library(at)]
+    loaded = len(files)
+    for file in files:
+        for node in ast.walk(ast.parse(file.read_bytes() if file.suffix == ".py" else "")):
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                level, module = getattr(node, "level", 0), getattr(node, "module", None) or ""
+                folders = file.parents[level - 1 : level] if level else roots
+                for folder, name in itertools.product(folders, node.names):
+                    for at in itertools.accumulate(
+                        f"{module}.{name.name}".split("."), operator.truediv, initial=folder
+                    ):
+                        both = (Path(f"{at}.py"), at / "__init__.py") if at != folder else ()
+                        files += [path for path in both if path.is_file() and path not in files]
+    return files[loaded:]
 
 
 @functools.cache

@@ -15,7 +15,7 @@ from xrt.harness.parameters import Parameter, When
 from xrt.harness.provenance import code_provenance, recording_reads
 from xrt.harness.sandbox import Sandboxes
 from xrt.harness.stage import Assessment, Footprint, Stage
-from xrt.harness.user_code import UserError, find, own_settings, users_code
+from xrt.harness.user_code import UserError, find, imported_later, own_settings, users_code
 from xrt.topology.group import GroupSize
 
 
@@ -47,13 +47,16 @@ class StageServer:
     def __init__(self) -> None:
         self._read: defaultdict[str, list[Path]] = defaultdict(list)
         self._load = functools.cache(load)
-        self._provenance = functools.cache(lambda kind: code_provenance(kind, self._read[kind]))
+        self._provenance = functools.cache(
+            lambda kind: code_provenance(kind, self._read[kind], imported_later(kind))
+        )
 
     def describe(self, kind: str) -> dict[str, Any]:
         """Its attributes, less the functions, which stay here."""
         with recording_reads(self._read[kind]):
             found = self._load(kind)
-        self._provenance(kind)
+        with users_code(f"reading the code of {kind}"):
+            self._provenance(kind)
         parameters = {
             name: replace(at, parse=None, when=at.when and When(at.when.words, bool))
             for name, at in found.parameters.items()
@@ -75,7 +78,10 @@ class StageServer:
         with users_code(kind):
             if not isinstance(settled := self._load(kind)(**params).settle(), Stage):
                 raise UserError(f"{kind}.settle must return the stage, found {settled!r}")
-            return settled.parameter_values()
+            given = settled.parameter_values()  # It may hold NumPy's numbers, or worse.
+            return {
+                at: None if given[at] is None else settled.parameters[at].parsed(given[at]) for at in given
+            }
 
     def assess(self, kind: str, params: dict[str, Any], size: GroupSize) -> Assessment:
         with users_code(kind):
@@ -83,6 +89,7 @@ class StageServer:
             why, footprint = stage.why_skip(size), stage.footprint(size)
             if not isinstance(footprint, Footprint):
                 raise UserError(f"{kind}.footprint must return an xrt.Footprint, found {footprint!r}")
+            footprint = Footprint(int(footprint.per_device), int(footprint.per_host))
             return Assessment(str(why) if why else None, footprint, stage.traits(), self._provenance(kind))
 
 

@@ -2,8 +2,8 @@
 
 import contextlib
 import itertools
-import runpy
 import sys
+import types
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,6 +17,7 @@ from xrt.harness.user_code import takes_one_argument, users_code
 from xrt.wording import unknown
 
 PLAN_AHEAD = "plan_ahead"
+_MODULE = "xrt_pipeline"
 _NEEDED_MODULES = ("xrt", "jax", "ray", "numpy", "pyarrow")
 
 
@@ -54,13 +55,17 @@ def loaded_pipeline(path: Path) -> Iterator[Pipeline]:
     try:
         yield values.parse("pipeline", _executed, path)
     finally:
+        sys.modules.pop(_MODULE, None)
         for folder in folders:
             sys.path.remove(folder)
 
 
 def _executed(path: Path) -> Pipeline:
+    """Not by `runpy`, since dataclasses and pickle must still find the module in `sys.modules` later."""
+    sys.modules[_MODULE] = module = types.ModuleType(_MODULE)
+    module.__file__, names = str(path), vars(module)
     with users_code(f"loading {path}"):
-        names = runpy.run_path(str(path), run_name="xrt_pipeline")
+        exec(compile(path.read_bytes(), path, "exec"), names)
     for name in ("pipeline", PLAN_AHEAD) if PLAN_AHEAD in names else ("pipeline",):
         if not takes_one_argument(names.get(name)):
             raise ValueError(f"{path} must define a function `{name}(flow)`")

@@ -121,10 +121,10 @@ class Run:
 
     def _confirm_whole(self, table: str, parts: set[str]) -> None:
         """A driver that replaces a case removes its commit first, so a part without one is no loss."""
-        absent = {
+        missing = {
             at for at, case in self._committed.items() if at not in parts and layout.commits(case, table)
         }
-        lost = absent and absent.intersection(layout.list_parts(self._folder, "cases"))
+        lost = missing and missing.intersection(layout.list_parts(self._folder, "cases"))
         lost |= {at.partition("/")[2] for at in self._contents["parts"] if at.startswith(f"{table}/")} - parts
         if lost:
             raise InputError(f"{child(self.out, f'{table}/{min(lost)}')} is missing, so the run is damaged")

@@ -12,7 +12,7 @@ from xrt.runtime.metrics import Metrics
 
 F = TypeVar("F", bound=Callable[..., Any])
 COMPILING = "compiling"
-BARRIER = "meeting"  # Waiting for other hosts, with no device involved.
+BARRIER = "barrier"  # Waiting for other hosts, with no device involved.
 COLLECTIVE = "collective"  # Waiting for a program that spans hosts.
 WORKING = "working"  # Anything that needs no other host.
 ON_DEVICES = "on devices"  # COLLECTIVE or WORKING, by what was launched last.

@@ -78,7 +78,7 @@ class Planner:
         self._sweeps = {repr((name, {})): sweep for name, sweep in self.configured.items()}
         self._cases: dict[object, list[PlannedCase]] = {}
 
-    def sweep(self, name: str, **params: Any) -> ExpandedStage:
+    def sweep(self, name: str, /, **params: Any) -> ExpandedStage:
         if (key := repr((name, params))) not in self._sweeps:
             self._sweeps[key] = self._expanded([name], params)[name]
         return self._sweeps[key]
@@ -149,7 +149,7 @@ def _scaled(stage: Stage, hosts: int, scaling: str) -> Iterator[tuple[str, Any]]
     """The configured load is that of one host. Weak scaling gives each as much; strong shares it out."""
     for name, value in stage.parameter_values().items():
         if value and (scaling, stage.parameters[name].load) == ("strong", "device"):
-            yield name, max(1, value // hosts)
+            yield name, max(stage.parameters[name].minimum or 1, value // hosts)
         elif value and (scaling, stage.parameters[name].load) == ("weak", "pod"):
             yield name, value * hosts
 
