@@ -166,13 +166,13 @@ def test_an_impossible_rate_fails_its_case_and_names_its_host(pod, flow, tmp_pat
 def test_a_collective_that_was_hoisted_is_no_hosts_fault(pod, flow, tmp_path):
     def with_loop(runs_once):
         def install():
-            from xrt.harness import repeating
+            from xrt.harness import collectives
             from xrt.stages import collective
 
             def once(pattern, call, intent):
-                return repeating.Planned(pattern.on_each_block(call, *pattern.input_specs), intent)
+                return collectives.Planned(pattern.on_each_block(call, *pattern.input_specs), intent)
 
-            collective.repeated = once if runs_once else repeating.repeated
+            collective.repeated = once if runs_once else collectives.repeated
 
         return install
 

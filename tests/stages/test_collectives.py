@@ -6,7 +6,7 @@ from benches import Tampering, counters, failed_devices, group, measure, spoilin
 from jax import lax
 
 import xrt
-from xrt.harness import repeating
+from xrt.harness import collectives
 from xrt.harness.audit import Intent, audit, count_collectives
 from xrt.harness.collectives import OPS, Operands
 from xrt.harness.patterns import Keys
@@ -148,7 +148,7 @@ def test_slices_go_on_the_first_axes():
     [(1024, "ICI", 2048), (2**29, "ICI", 8), (2**30, "ICI", 1), (1024, "TCP", 16), (2**20, "TCP", 1)],
 )
 def test_small_sizes_repeat_inside_the_program(size, fabric, repeats):
-    assert repeating.auto_repeats(size, fabric) == repeats
+    assert collectives.auto_repeats(size, fabric) == repeats
 
 
 def compiled_text(function):
@@ -189,7 +189,7 @@ def hoisted(block):
 )
 def test_a_collective_that_was_optimized_away_fails_its_case(monkeypatch, function, detail):
     def unguarded(pattern, _, intent):
-        return repeating.Planned(pattern.on_each_block(function, *pattern.input_specs), intent)
+        return collectives.Planned(pattern.on_each_block(function, *pattern.input_specs), intent)
 
     monkeypatch.setattr(collective, "repeated", unguarded)
     measured = measure("collective", size=64, **FEW)

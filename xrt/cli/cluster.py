@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from xrt.cli import exits
+from xrt.config.shapes import choose_shape
 from xrt.wording import plural
 
 app = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="Bring up a cluster to run on.")
@@ -38,7 +39,6 @@ def sim(
     port: Annotated[int, typer.Option(min=0, max=65535, help="The job server's port; 0 finds one.")] = 0,
 ) -> None:
     """Simulate a TPU slice on this machine, for runs with pod.platform=cpu."""
-    from xrt.config.shapes import choose_shape
     from xrt.pod.errors import PodError
     from xrt.pod.sim import simulate
 
@@ -94,7 +94,6 @@ def kuberay(
     to: To = None,
 ) -> None:
     """Write a RayJob or a RayCluster for KubeRay on GKE."""
-    from xrt.config.shapes import choose_shape
     from xrt.manifests.entrypoint import Job
     from xrt.manifests.kuberay import Pods, kuberay_manifest
     from xrt.manifests.rendering import deliver
@@ -122,7 +121,6 @@ def gce(
     to: To = None,
 ) -> None:
     """Write a file for `ray up`, which starts a head and TPU VMs."""
-    from xrt.config.shapes import choose_shape
     from xrt.manifests.gce import Cloud, launcher_file
     from xrt.manifests.rendering import deliver
 

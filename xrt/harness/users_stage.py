@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-from collections import defaultdict
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
@@ -12,7 +11,7 @@ import jax
 from xrt.harness.agreement import CaseStopError, agree
 from xrt.harness.bench import CALL, Bench
 from xrt.harness.parameters import Parameter, When
-from xrt.harness.provenance import code_provenance, recording_reads
+from xrt.harness.provenance import Provenance, code_provenance, recording_reads
 from xrt.harness.sandbox import Sandboxes
 from xrt.harness.stage import Assessment, Footprint, Stage
 from xrt.harness.user_code import UserError, find, imported_later, own_settings, users_code
@@ -45,18 +44,11 @@ class StageServer:
     """Answers for the class, in a sandbox."""
 
     def __init__(self) -> None:
-        self._read: defaultdict[str, list[Path]] = defaultdict(list)
-        self._load = functools.cache(load)
-        self._provenance = functools.cache(
-            lambda kind: code_provenance(kind, self._read[kind], imported_later(kind))
-        )
+        self._imported: dict[str, tuple[type[Stage], Provenance]] = {}
 
     def describe(self, kind: str) -> dict[str, Any]:
         """Its attributes, less the functions, which stay here."""
-        with recording_reads(self._read[kind]):
-            found = self._load(kind)
-        with users_code(f"reading the code of {kind}"):
-            self._provenance(kind)
+        found = self._load(kind)
         parameters = {
             name: replace(at, parse=None, when=at.when and When(at.when.words, bool))
             for name, at in found.parameters.items()
@@ -90,7 +82,15 @@ class StageServer:
             if not isinstance(footprint, Footprint):
                 raise UserError(f"{kind}.footprint must return an xrt.Footprint, found {footprint!r}")
             footprint = Footprint(int(footprint.per_device), int(footprint.per_host))
-            return Assessment(str(why) if why else None, footprint, stage.traits(), self._provenance(kind))
+            return Assessment(str(why) if why else None, footprint, stage.traits(), self._imported[kind][1])
+
+    def _load(self, kind: str) -> type[Stage]:
+        if kind not in self._imported:
+            with recording_reads(read := list[Path]()):
+                found = load(kind)
+            with users_code(f"reading the code of {kind}"):
+                self._imported[kind] = found, code_provenance(kind, read, imported_later(kind))
+        return self._imported[kind][0]
 
 
 def proxy(kind: str, sandboxes: Sandboxes) -> type[Stage]:

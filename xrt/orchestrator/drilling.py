@@ -38,14 +38,8 @@ def arm(
     if not is_aimed or _why_immune(drill, planned.stage) or (drill.kind in FATAL and strikes >= drill.times):
         return None
     store.describe(**{_STRIKES: strikes + 1})
-    event = {
-        "time": time.time(),
-        "host": drill.host,
-        "name": "drill",
-        "stage": case.stage,
-        "case_id": case.id,
-    }
-    store.append("events", [event])
+    where = {"host": drill.host, "stage": case.stage, "case_id": case.id}
+    store.append("events", [{"time": time.time(), "name": "drill", **where}])
     return drill
 
 

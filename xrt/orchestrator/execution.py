@@ -1,10 +1,9 @@
 """Runs one case, on as many gangs as it takes, rates it, and commits it."""
 
-import contextlib
 import functools
 import json
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
 
@@ -92,7 +91,7 @@ class CaseRunner:
         if why := planned.assessment.why_skip or why_too_large(need, size, rooms, hosts):
             record.skip(why)
             return
-        with _suspecting_changes_first(planned):
+        try:
             helper, free, together = roomiest(need, rooms, hosts)
             host_help = HostHelp(helper, free, together, functools.partial(gang.ask_sandbox, helper))
             supply = planned.ask(planned.stage.supply, size, case.seed, self._planner.sandboxes, host_help)
@@ -103,6 +102,11 @@ class CaseRunner:
             drill = drilling.arm(self._planner.config.drill, self._store, planned, hosts)
             got = gang.run_case(case, hosts, supply.brief, drill, record.while_running)
             findings = why_stopped(case.stage, got.stops, supply.fingerprint)
+        except Exception as error:
+            planned.refuse_changes()
+            if isinstance(error, UserError):
+                raise InputError(f"stages.{case.stage}: {error}") from None
+            raise
         checks = got.tables["checks"]
         findings += failed_checks(checks, got.tables["outputs"].to_pylist())
         if not findings and not checks.num_rows:
@@ -119,17 +123,6 @@ class CaseRunner:
         findings += too_fast
         reason = findings[0].headline if findings else _skipped_check(checks)
         record.commit("failed" if findings else "passed", reason, findings, got)
-
-
-@contextlib.contextmanager
-def _suspecting_changes_first(planned: PlannedCase) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        planned.refuse_changes()
-        if isinstance(error, UserError):
-            raise InputError(f"stages.{planned.case.stage}: {error}") from None
-        raise
 
 
 def _skipped_check(checks: pa.Table) -> str | None:

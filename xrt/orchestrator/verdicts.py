@@ -15,6 +15,7 @@ from xrt.errors import InputError
 from xrt.harness.agreement import CaseStopError, DivergenceError, Fingerprint, MistakeError, RefusalError
 from xrt.harness.audit import AUDIT
 from xrt.pod.blame import OUT_OF_MEMORY
+from xrt.pod.rollcall import majority
 from xrt.results.tables import Finding
 from xrt.wording import numbered, plural
 
@@ -99,15 +100,13 @@ def diverged(seen: Mapping[int, Fingerprint], drivers: Fingerprint) -> list[Find
 
 
 def _odd_ones(what: str, camps: Mapping[str, Sequence[int]], drivers: str | None) -> Iterable[Finding]:
-    most = max(map(len, camps.values()))
-    leaders = [text for text, hosts in camps.items() if len(hosts) == most]
-    if len(leaders) > 1 and drivers not in leaders:
+    usual, others = majority(camps, drivers)
+    if usual is None:
+        leaders = sorted(camps, key=lambda text: -len(camps[text]))
         first, second = (numbered("host", camps[text]) for text in leaders[:2])
         message = f"{first} and {second} differ in {what}, and no side has a majority"
         yield Finding("diverged", f"{message}\n{_diff(leaders[0], leaders[1], first, second)}")
         return
-    usual = drivers if drivers in leaders else leaders[0]
-    others = numbered("host", camps[usual]) + (" and the driver" if usual == drivers else "")
     for text, hosts in camps.items():
         for host in hosts if text != usual else ():
             diff = _diff(usual, text, others, f"host {host}")

@@ -4,7 +4,7 @@ import hashlib
 import os
 import platform
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from importlib import metadata
 
 from xrt.config.flags import merged
@@ -75,16 +75,20 @@ def mismatches(
     return findings
 
 
+def majority(camps: Mapping[str, Sequence[int]], drivers: str | None) -> tuple[str | None, str]:
+    """The value that most hosts have, and who has it. Of equals it is the driver's, or else None."""
+    first, *others = sorted(camps, key=lambda value: (-len(camps[value]), value != drivers))
+    is_tied = others and len(camps[others[0]]) == len(camps[first]) and first != drivers
+    return None if is_tied else first, numbered("host", camps[first]) + " and the driver" * (first == drivers)
+
+
 def _odd_ones(
     item: str, camps: Mapping[str, list[int]], drivers: str, names: Mapping[int, str]
 ) -> list[Finding]:
-    most = max(map(len, camps.values()))
-    leaders = [value for value, hosts in camps.items() if len(hosts) == most]
-    if len(leaders) > 1 and drivers not in leaders:
+    usual, others = majority(camps, drivers)
+    if usual is None:
         split = "; ".join(f"{value!r} on {numbered('host', hosts)}" for value, hosts in camps.items())
         return [Finding("mismatch", f"the hosts disagree on {item}, and none is the odd one: {split}")]
-    usual = drivers if drivers in leaders else leaders[0]
-    others = numbered("host", camps[usual]) + (" and the driver" if usual == drivers else "")
     return [
         Finding("mismatch", f"{names[host]} has {item} {value!r}, against {usual!r} on {others}", host)
         for value, hosts in camps.items()

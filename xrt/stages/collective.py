@@ -9,10 +9,9 @@ import jax.numpy as jnp
 from xrt import Bench, Footprint, GroupSize, Stage, param
 from xrt.config import values
 from xrt.harness.audit import Intent
-from xrt.harness.collectives import OPS, REDUCERS, Operands
+from xrt.harness.collectives import OPS, REDUCERS, Operands, auto_repeats, repeated
 from xrt.harness.parameters import When
 from xrt.harness.patterns import EXACT_UP_TO, LANES, Role, Verifier, staging, widening
-from xrt.harness.repeating import auto_repeats, repeated
 from xrt.harness.samples import Operation
 from xrt.harness.stage import Planned
 from xrt.results import fabrics

@@ -10,9 +10,8 @@ from jax import lax
 
 from xrt import Bench, Footprint, GroupSize, Stage, param
 from xrt.harness.audit import Intent
-from xrt.harness.collectives import OPS, Operands
+from xrt.harness.collectives import OPS, Operands, auto_repeats, repeated
 from xrt.harness.patterns import EXACT_UP_TO, Pattern, Role, Verifier, staging, widening
-from xrt.harness.repeating import auto_repeats, repeated
 from xrt.harness.samples import Operation
 from xrt.harness.stage import Planned
 from xrt.results.traits import Traits

@@ -32,9 +32,7 @@ class Matmul(KernelStage):
     k: int | None = param(4096, minimum=1, about="length of the sums")
     n: int | None = param(4096, minimum=1, about="columns of the result")
     dtype: str = param("bfloat16", choices=_DTYPES, label="value")
-    out_dtype: str | None = param(
-        None, choices=_OUT_DTYPES, about="that the sums are rounded to; none: float32"
-    )
+    out_dtype: str | None = param(None, choices=_OUT_DTYPES, about="of the result; none: float32")
     repeats: int | None = param("auto", minimum=1, about="launches in each sample")
     ops = ("matmul",)
 
@@ -55,21 +53,15 @@ class Matmul(KernelStage):
             ]
 
         def expected(keys: Keys) -> jax.Array:
-            terms = _terms(m, k, n, keys)
-            exact = _sum_of_outer(
-                [(at.rows * (at.left * at.right).sum(), at.columns) for at in terms], "float32"
-            )
+            factors = [(at.rows * (at.left * at.right).sum(), at.columns) for at in _terms(m, k, n, keys)]
+            exact = _sum_of_outer(factors, "float32")
             # The compiler may drop a conversion that the comparison widens again.
-            return (
-                lax.reduce_precision(exact, out.nexp, out.nmant).astype(out.dtype)
-                if self.out_dtype
-                else exact
-            )
+            rounded = lax.reduce_precision(exact, out.nexp, out.nmant) if self.out_dtype else exact
+            return rounded.astype(out.dtype)
 
         def product(left: jax.Array, right: jax.Array) -> jax.Array:
-            sums = jnp.dot(
-                left, right, precision=precision_for(left.dtype), preferred_element_type=jnp.float32
-            )
+            precision = precision_for(left.dtype)
+            sums = jnp.dot(left, right, precision=precision, preferred_element_type=jnp.float32)
             return sums.astype(out.dtype)
 
         flops = 2.0 * m * k * n

@@ -46,9 +46,7 @@ class Resnet50(Stage):
 
     batch: int = param(8, minimum=1, load="device", about="images for each device")
     image_size: int = param(224, minimum=32, about="their height and width")
-    dtype: str = param(
-        "bfloat16", choices=_DTYPES, label="value", about="of the convolutions: float32, bfloat16"
-    )
+    dtype: str = param("bfloat16", choices=_DTYPES, label="value")
     weights: str = param(
         _GENERATED,
         parse=_weights,
@@ -72,19 +70,16 @@ class Resnet50(Stage):
                 _verify_first_step(self, bench, training, *reference)
             for device, shard in losses.items():
                 loss = float(bench.client.transfer_from_device(shard))
-                bench.judge(
-                    "finite", device, holding(np.isfinite(loss), f"the loss is {loss} at step {round_number}")
-                )
+                verdict = holding(np.isfinite(loss), f"the loss is {loss} at step {round_number}")
+                bench.judge("finite", device, verdict)
             history.append(loss)
         bench.note(first_loss=history[0], last_loss=history[-1])
         _verify_weights(bench, training)
 
     def footprint(self, group: GroupSize) -> Footprint:
-        model = 4 * weights.parameter_count(resnet.tensors())
-        activations = (
-            _ACTIVATIONS_PER_PIXEL * self.batch * self.image_size**2 * jnp.dtype(self.dtype).itemsize
-        )
-        reference = _REFERENCE_BYTES_PER_PIXEL * _distinct(self.batch, group.devices) * self.image_size**2
+        model, pixels = 4 * weights.parameter_count(resnet.tensors()), self.image_size**2
+        activations = _ACTIVATIONS_PER_PIXEL * self.batch * pixels * jnp.dtype(self.dtype).itemsize
+        reference = _REFERENCE_BYTES_PER_PIXEL * _distinct(self.batch, group.devices) * pixels
         return Footprint(per_device=3 * model + activations, per_host=2 * model + reference)
 
     def refuse_changes(self) -> None:

@@ -84,21 +84,14 @@ class Planner:
         return self._sweeps[key]
 
     def cases(
-        self,
-        pod: PodShape,
-        name: str,
-        /,
-        hosts: Any = None,
-        repeat: int = 0,
-        scaling: Any = None,
-        **params: Any,
+        self, pod: PodShape, name: str, /, hosts: Any = None, repeat: int = 0, scaling: Any = None, **own: Any
     ) -> list[PlannedCase]:
         """Takes the arguments of `Workflow.run`. Refuses a case that does not suit the pod."""
         size = pod.size(pod.hosts if hosts is None else values.parse("hosts", values.integer(1), hosts))
         repeat = values.parse("repeat", values.integer(0), repeat)
         mode = values.parse("scaling", values.optional(scaling_mode), scaling)
-        sweep = self.sweep(name, **params)
-        if (key := (repr((name, params)), size, repeat, mode)) not in self._cases:
+        sweep = self.sweep(name, **own)
+        if (key := (repr((name, own)), size, repeat, mode)) not in self._cases:
             try:
                 planned = (self._planned(name, sweep.kind, at, size, repeat, mode) for at in sweep.stages)
                 self._cases[key] = list({at.case.id: at for at in planned}.values())
@@ -159,6 +152,5 @@ def known_shape(pod: PodConfig, shape: SliceShape | None, hosts: int | None) -> 
     if shape and pod.platform != "cpu":
         return PodShape.of_tpus(shape, pod.slices)
     hosts = shape.hosts * pod.slices if shape else hosts
-    return (
-        PodShape.of_cpus(hosts, pod.devices_per_host, pod.slices) if hosts and pod.platform == "cpu" else None
-    )
+    is_cpu = pod.platform == "cpu"
+    return PodShape.of_cpus(hosts, pod.devices_per_host, pod.slices) if hosts and is_cpu else None
