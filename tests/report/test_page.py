@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from generated_run import generate
 from playwright.sync_api import sync_playwright
-from stored_runs import FORMAT_1, ODD_AS_SHOWN, samples, with_cases, with_odd_names
+from stored_runs import FORMAT_1, ODD_AS_SHOWN, samples, traits, with_cases, with_odd_names
 from support import XRT, finish, new_store
 from typer.testing import CliRunner
 
@@ -198,7 +198,11 @@ def test_each_stage_has_its_own_clients_compared(open_page, tmp_path):
 
 def test_ceilings_that_differ_say_whose_they_are(open_page, tmp_path):
     cases = (
-        {"params": {"scope": scope}, "timings": samples("h2d", 10**9, [4], ideal_seconds=ideal)}
+        {
+            "params": {"scope": scope},
+            "traits": traits("collective"),
+            "timings": samples("h2d", 10**9, [4], ideal_seconds=ideal),
+        }
         for scope, ideal in (("slice", 1), ("pod", 2))
     )
     traces = drawn(open_page(reported(with_cases(tmp_path, *cases))), "bandwidth")
