@@ -24,24 +24,17 @@ try:
     from jax._src.lib import _jax, xla_client
 
     # These would otherwise be missed only on a host, in the midst of a run.
-    _NEEDED = (
-        *(_jax.make_gloo_tcp_collectives, xla_bridge.make_cpu_client, distributed.global_state),
-        *(xla_client.batched_device_put, xla_client.batched_block_until_ready, xla_client.DeviceList),
-        *(xla_client.ArrayImpl, xla_client.HloSharding, xla_client.OpSharding, linalg.initialize_lapack),
-        *(
-            config.trace_context,
-            config.embedded_constants_max_bytes,
-            compiler.compile_or_get_cached,
-            pxla.global_aval_to_result_handler,
-        ),
-        *(core.ShardingTypeError, core.trace_state_clean, core.update_aval_with_sharding),
-    )
+    _NEEDED: list[Any] = [_jax.make_gloo_tcp_collectives, xla_bridge.make_cpu_client, xla_client.DeviceList]
+    _NEEDED += [xla_client.batched_device_put, xla_client.batched_block_until_ready, xla_client.ArrayImpl]
+    _NEEDED += [xla_client.HloSharding, xla_client.OpSharding, distributed.global_state, config.trace_context]
+    _NEEDED += [config.embedded_constants_max_bytes, compiler.compile_or_get_cached, linalg.initialize_lapack]
+    _NEEDED += [pxla.global_aval_to_result_handler, core.trace_state_clean, core.update_aval_with_sharding]
+    ShardingTypeError = core.ShardingTypeError
 except (ImportError, AttributeError) as error:
     raise InputError(untested("JAX", jax.__version__, error)) from None
 
 Device = Any  # jax.Device is a value, which type checkers do not accept as a type.
 LoadedExecutable = Any
-ShardingTypeError = core.ShardingTypeError
 if TYPE_CHECKING:
     HloSharding = Any
     OpSharding = Any
@@ -86,7 +79,7 @@ def bind_cpu_collectives(address: str) -> None:
 
 
 def barrier(name: str, process_ids: Sequence[int], timeout_seconds: float) -> None:
-    """Meets through JAX's coordination service, so it touches no device. A name can be used again."""
+    """It goes through JAX's coordination service, so it touches no device. A name can be used again."""
     _coordination().wait_at_barrier(name, int(timeout_seconds * 1000), list(process_ids))
 
 
@@ -107,7 +100,6 @@ class KeyValueStore:
 
 
 def _coordination() -> Any:
-    assert distributed.global_state.client is not None
     return distributed.global_state.client
 
 
