@@ -47,8 +47,8 @@ def roomiest(need: Footprint, rooms: Sequence[Room], hosts: Sequence[int]) -> tu
     Those arrays are under half of a host's need.
     """
     sharers = _sharers(rooms)
-    spare = [
-        min(free - sharers[at] * need.per_host // 2 for at, free in room.pools.items()) for room in rooms
-    ]
-    each = min(free // sharers[at] for room in rooms for at, free in room.pools.items())
+    # The hosts of one pool each read it at another moment, which makes none of them roomier.
+    free = {at: min(room.pools[at] for room in rooms if at in room.pools) for at in sharers}
+    spare = [min(free[at] - sharers[at] * need.per_host // 2 for at in room.pools) for room in rooms]
+    each = min(free[at] // sharers[at] for at in sharers)
     return hosts[spare.index(max(spare))], max(spare), each * len(hosts)
