@@ -8,7 +8,7 @@ def pipeline(flow: xrt.Workflow) -> None:
         flow.run(stage)
 
 
-plan_ahead = pipeline  # It only asks for cases, so a run may call it once more to list them.
+plan_ahead = pipeline  # It only asks for cases, so a run may also call it to list them.
 
 if __name__ == "__main__":
     xrt.run_pipeline(__file__, config="smoke")

@@ -162,11 +162,9 @@ class Host:
         if self._sandboxes:
             self._sandboxes.close()
         client, inputs, self._inputs = startup.get_client(case.client), self._inputs, {}
-        trace, sampling = (
-            self._roster.trace or case.trace,
-            (case.params.get(at, 0) for at in ("runs", "warmup")),
-        )
-        bench = Bench(client, self._group(hosts), case.seed, inputs, trace, brief, *sampling)
+        runs, warmup = case.params.get("runs", 0), case.params.get("warmup", 0)
+        trace = self._roster.trace or case.trace
+        bench = Bench(client, self._group(hosts), case.seed, inputs, trace, brief, runs, warmup)
         shared = {
             "case_id": case.id,
             "stage": case.stage,

@@ -3,10 +3,12 @@
 import json
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from xrt.results.traits import Traits
 
-DECLARED = frozenset({"traits", "bus_factor"})
+DECLARED = frozenset({"traits", "collective", "bus_factor"})
+SOURCES = ("op", "group_size")  # Those of `timings` follow from these.
 _SIZES = ("size", "total_size", "part_size")
 _UNITS = dict.fromkeys([*_SIZES, "chunk_size"], "bytes") | dict.fromkeys(["model", "weights"], "checkpoint")
 _LABELS = dict.fromkeys(["check", "target", "op", *_SIZES, "model"], "always") | dict.fromkeys(
@@ -22,9 +24,12 @@ def migrated(rows: pa.Table) -> pa.Table:
     if "params" in rows.column_names:
         traits = map(_traits, rows["kind"].to_pylist(), rows["params"].to_pylist())
         return rows.append_column("traits", pa.array(map(json.dumps, traits), pa.string()))
-    ops, members = rows["op"].to_pylist(), rows["group_size"].to_pylist()
-    factors = pa.array(map(_bus_factor, ops, members), pa.float64())
-    collective = pa.array([op in _COLLECTIVE for op in ops], pa.bool_())
+    ops, members = rows["op"], pc.cast(rows["group_size"], pa.float64())
+    of_rings = pc.divide(pc.multiply(_looked_up(ops, _PASSES), pc.subtract(members, 1)), members)
+    factors, collective = (
+        pc.coalesce(of_rings, _looked_up(ops, _FACTORS)),
+        pc.is_in(ops, pa.array(_COLLECTIVE)),
+    )
     return rows.append_column("bus_factor", factors).append_column("collective", collective)
 
 
@@ -36,9 +41,9 @@ def _traits(kind: str, written: str) -> Traits:
         load=[name for name in (*_SIZES, "m", "batch") if name in params],
         is_fixed=params.get("pairs") not in (None, "auto", "all"),
         shows_ran=kind in ("function", "spmd", "fuzz")
-        or (params.get("strategy") == "chunked" and not params["chunk_size"]),
+        or (params.get("strategy") == "chunked" and not params.get("chunk_size")),
     )
 
 
-def _bus_factor(op: str, members: int) -> float | None:
-    return _PASSES[op] * (members - 1) / members if op in _PASSES else _FACTORS.get(op)
+def _looked_up(ops: pa.ChunkedArray, factors: dict[str, int]) -> pa.ChunkedArray:
+    return pa.array(factors.values(), pa.float64()).take(pc.index_in(ops, pa.array(list(factors))))

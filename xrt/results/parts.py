@@ -28,24 +28,23 @@ def reading(where: str) -> Iterator[None]:
 
 class Part:
     def __init__(self, name: str, where: str, data: pa.Buffer, schema: pa.Schema) -> None:
-        self.name, self._where = name, where
+        self.name, self._where, self._data = name, where, data
         with reading(where):
-            self._open(data)
+            self._file = pq.ParquetFile(pa.BufferReader(data), page_checksum_verification=True)
+            self._held = self._file.schema_arrow
             _confirm_columns(self._held, schema)
-            if migration.DECLARED.intersection(schema.names).difference(self._held.names):
-                self._open(encoded(migration.migrated(self._file.read())))
+        self._lacking = migration.DECLARED.intersection(schema.names).difference(self._held.names)
         self.rows: int = self._file.metadata.num_rows
-
-    def _open(self, data: pa.Buffer) -> None:
-        self._data, self._file = data, pq.ParquetFile(pa.BufferReader(data), page_checksum_verification=True)
-        self._held = self._file.schema_arrow
 
     def read(self) -> pa.Table:
         with reading(self._where):
-            return self._file.read()
+            return migration.migrated(self._file.read()) if self._lacking else self._file.read()
 
     def select(self, columns: Sequence[str]) -> pa.Table:
         """With text as dictionaries, which take a fraction of the time and memory."""
+        if self._lacking.intersection(columns):
+            stored = dict.fromkeys(at for at in (*columns, *migration.SOURCES) if at not in self._lacking)
+            return migration.migrated(self.select(list(stored))).select(columns)
         words = [name for name in columns if self._held.field(name).type == pa.string()]
         with reading(self._where):
             return pq.ParquetFile(
