@@ -31,7 +31,7 @@ def test_no_layer_above_the_kinds_compares_anything_with_a_kind_an_op_or_a_param
     """The files of accelerator-microbenchmarks are a foreign format, with names of its own."""
     names = {*KINDS, *(name for kind in KINDS.values() for name in (*kind.ops, *kind.parameters))}
     # These are also columns, or come with every kind.
-    names -= {"op", "check", "client", "runs", "warmup", "devices", "target"}
+    names -= {"op", "check", "client", "runs", "warmup", "devices", "target", "count"}
     layers = ("cli", "report", "orchestrator", "pod", "analysis")
     paths = [
         at for layer in layers for at in (PACKAGE / layer).rglob("*.py") if "microbenchmarks" not in at.parts

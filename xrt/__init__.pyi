@@ -33,7 +33,11 @@ from .runtime.hlo_sharding import to_hlo_sharding as to_hlo_sharding
 from .runtime.hlo_sharding import to_op_sharding as to_op_sharding
 from .runtime.program import Program as Program
 from .runtime.startup import get_client as get_client
+from .sharded.definition import Generated as Generated
+from .sharded.definition import Init as Init
 from .sharded.definition import Sharded as Sharded
 from .topology.group import GroupSize as GroupSize
+from .verification import Verification as Verification
+from .verification import verify as verify
 
 __version__: str

@@ -3,25 +3,34 @@
 import functools
 import os
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 from xrt.config.load import load_config, naming_the_file
 from xrt.errors import InputError, StoreError
+from xrt.orchestrator import callers_code
 from xrt.report.progress import terminal_progress
 from xrt.results.run import Run
 
 
-def run(config: str | os.PathLike[str], overrides: Sequence[str] = ()) -> Run:
-    """Runs a named config or a YAML file, with progress on standard error.
+def run(config: str | os.PathLike[str] | Mapping[str, Any], overrides: Sequence[str] = ()) -> Run:
+    """Runs a named config, a YAML file or a dict, with progress on standard error.
 
+    In a dict, a stage's `target` may be the function itself.
     Bad input raises InputError. A run that fails or cannot finish is returned, and its `status` says so.
     """
-    loaded = load_config(os.fspath(config), _listed(overrides))
+    functions: dict[str, Any] = {}
+    source = callers_code.with_names(config, functions) if isinstance(config, Mapping) else os.fspath(config)
+    loaded = load_config(source, _listed(overrides))
     # Only now, so that a mistake in the config is reported without waiting for Ray and JAX to import.
     from xrt.orchestrator.destination import outside_run
     from xrt.orchestrator.runner import run_config
 
-    with naming_the_file(os.fspath(config), overrides), terminal_progress() as progress:
+    with (
+        naming_the_file(source, overrides),
+        callers_code.carrying(loaded.stages, functions),
+        terminal_progress() as progress,
+    ):
         if loaded.imported:
             from xrt.report.microbenchmarks.files import check_folders
 

@@ -7,7 +7,7 @@ import pytest
 from support import ROOT, XRT, documented, finish
 
 import xrt
-from xrt.orchestrator.explaining import explain_named
+from xrt.orchestrator.explaining import Request, explain_named
 
 
 @pytest.fixture(scope="module")
@@ -53,7 +53,7 @@ def test_bad_input_exits_2(explain, arguments, expected):
 
 def test_an_argument_can_be_a_number_or_static():
     def explained(*arguments):
-        return explain_named("graphs:head", ["float32[4]", "0.5", *arguments], "4", "tpu", None)
+        return explain_named(Request("graphs:head", ["float32[4]", "0.5", *arguments], mesh="4"), print)[0]
 
     (partition,) = explained("static:2", "static:'sum'").partitions
     assert (partition.inputs, partition.ops[-1]) == (["float32[4]", "float32[]"], "reduce_sum")

@@ -14,6 +14,7 @@ import xrt
 from xrt.config.environment import environment
 from xrt.harness.arrays import Block, GlobalArray, Layout
 from xrt.orchestrator.inputs import shard_inputs
+from xrt.topology.axes import MeshAxes
 
 PROCESS_IDS = [2, 0, 1]
 
@@ -57,7 +58,7 @@ def test_each_host_gets_only_the_parts_that_its_devices_hold(pod):
     whole = np.arange(96, dtype=np.float32).reshape(12, 8)
     # These blocks end inside shards.
     blocks = [Block((0, 0), whole[:5]), Block((5, 0), whole[5:, :3]), Block((5, 3), whole[5:, 3:])]
-    array = GlobalArray(Layout(whole.shape, whole.dtype, "-1", P("x")), lambda: blocks)
+    array = GlobalArray(Layout(whole.shape, whole.dtype, MeshAxes.of("-1"), P("x")), lambda: blocks)
     # In this order, a cut by host number or by process index would be wrong.
     shard_inputs(pod[0], {"rows": array}, [1, 2, 0])
     for position, host in enumerate([1, 2, 0]):

@@ -121,6 +121,7 @@ def test_a_run_of_format_1_opens_whole():
         "timings": 28,
         "checks": 18,
         "outputs": 0,
+        "collectives": 0,
         "metrics": 153,
         "findings": 0,
         "events": 10,

@@ -15,6 +15,7 @@ from xrt.config.load import load_config
 from xrt.harness.user_code import UserError
 from xrt.orchestrator.planning.preview import describe_plan
 from xrt.sharded.server import TargetServer
+from xrt.topology.axes import MeshAxes
 
 MINE = """
 import helper, xrt
@@ -147,7 +148,7 @@ def test_a_cases_id_follows_what_the_target_loads_itself(tmp_path, monkeypatch):
             else:
                 (tmp_path / name).write_text(str(value))
         try:
-            return TargetServer().describe("loads:build", (1,), None, None).provenance.digest
+            return TargetServer().describe("loads:build", MeshAxes.of("1"), None, None).provenance.digest
         finally:
             del sys.modules["loads"]
 

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from in_process import has_passed, judge
+from in_process import cpu_mesh, has_passed, judge
 from jax import lax
 from jax.sharding import PartitionSpec as P
 from known_verdicts import ROWS, State, by_hand, normal, pmean, psum
@@ -21,7 +21,6 @@ from xrt.sharded import noise, supplying, symptoms
 from xrt.sharded.bound import Bound
 from xrt.sharded.inputs.generated import Span, generated
 from xrt.sharded.reference import Reference
-from xrt.sharded.server import cpu_mesh
 
 pytestmark = pytest.mark.lengthy
 X = normal(0, 64, 8) + 3
@@ -138,7 +137,7 @@ def test_a_reference_that_the_whole_pod_cannot_hold_fails_the_case(monkeypatch):
     monkeypatch.setattr(supplying, "DRIVER_BYTES", 0)
     (row,) = rows("targets:plain", pod_bytes=1000)
     assert row["passed"] is False
-    assert "host 0 has 250 B, and all hosts together have too little; check a smaller size" in row["detail"]
+    assert "host 0 has 1000 B, and all hosts together have too little; check a smaller size" in row["detail"]
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,6 @@
 """The `xrt` command. Each command imports what it needs itself, so `--help` and `show` stay light."""
 
 import atexit
-import dataclasses
 import functools
 import gc
 import json
@@ -10,7 +9,7 @@ from typing import Annotated, Any, NoReturn
 
 import typer
 
-from xrt.cli import cluster, compare, exits, streams
+from xrt.cli import cluster, compare, exits, explain, streams
 from xrt.errors import StoreError
 from xrt.report import text
 from xrt.version import VERSION
@@ -165,29 +164,7 @@ def export(
         print(f"Wrote {export_run(path, form, to, print)}")
 
 
-@app.command()
-def explain(
-    function: Annotated[
-        str, typer.Argument(metavar="MODULE:FUNCTION", help="From a mesh to an xrt.Sharded, unless --arg.")
-    ],
-    arg: Annotated[
-        list[str] | None,
-        typer.Option(metavar="ARRAY", help="Each argument of a plain function: float32[8,8], host:int32[4]."),
-    ] = None,
-    target: Annotated[str, typer.Option(metavar="PLATFORM", help="tpu, cuda or cpu.")] = "tpu",
-    mesh: Annotated[str, typer.Option(metavar="SIZES", help="Such as 2x4. All count as one host's.")] = "1",
-    compiler: Annotated[
-        str | None, typer.Option(metavar="TPU", help="Also ask the real compiler for this, such as v6e.")
-    ] = None,
-    code: Annotated[bool, typer.Option("--code", help="Also print the generated executor.")] = False,
-    as_json: AsJson = False,
-) -> None:
-    """Say which parts of a function leave the devices, why, and how many bytes cross. Needs no TPU."""
-    with exits.plain_errors():
-        from xrt.orchestrator.explaining import explain_named
-
-        found = explain_named(function, arg or [], mesh, target, compiler)
-    print(json.dumps(dataclasses.asdict(found)) if as_json else f"{found}\n\n{found.code}" if code else found)
+app.command()(explain.explain)
 
 
 @app.command("list")

@@ -2,6 +2,8 @@
 
 import contextlib
 import dataclasses
+import numbers
+import os
 import re
 import typing
 from collections.abc import Iterator, Mapping, Sequence
@@ -21,14 +23,17 @@ from xrt.config.shipped import named_configs, named_pipelines
 from xrt.errors import InputError
 from xrt.wording import first_line, unknown
 
+Source = str | Path | Mapping[str, Any]
 _KEYS = [item.name for item in dataclasses.fields(Config) if item.name != "imported"]
 _LEADING_KEY = re.compile(r"unknown key '(.+?)'|(\w+)([^\s:]*)")
 
 
-def load_config(source: str | Path, overrides: Sequence[str] = ()) -> Config:
-    """`source` is a YAML file or the name of a shipped config; each override is `key=value`."""
-    path = _find(str(source))
-    raw = read_mapping(path, "with keys such as 'pod' and 'stages'")
+def load_config(source: Source, overrides: Sequence[str] = ()) -> Config:
+    """`source` is a YAML file, the name of a shipped config, or a mapping; each override is `key=value`."""
+    if isinstance(source, Mapping):
+        path, raw = Path("the config"), _as_yaml_gives("", source)
+    else:
+        raw = read_mapping(path := _find(str(source)), "with keys such as 'pod' and 'stages'")
     theirs = [at for at in overrides if "benchmarks" in raw and key_of(at)[0] in TOP_KEYS]
     for override in theirs:
         apply(raw, override)
@@ -52,7 +57,7 @@ def restore_config(stored: Mapping[str, Any], overrides: Sequence[str] = ()) -> 
 
 
 @contextlib.contextmanager
-def naming_the_file(source: str | Path, overrides: Sequence[str]) -> Iterator[None]:
+def naming_the_file(source: Source, overrides: Sequence[str]) -> Iterator[None]:
     """Puts the user's file before a message that starts with a key, unless an override gave that key."""
     try:
         yield
@@ -60,6 +65,7 @@ def naming_the_file(source: str | Path, overrides: Sequence[str]) -> Iterator[No
         found = _LEADING_KEY.match(str(error))
         if (
             not found
+            or isinstance(source, Mapping)
             or not (found[1] or found[2] in (*_KEYS, *TOP_KEYS))
             or _find(str(source)) in named_configs().values()
         ):
@@ -68,6 +74,21 @@ def naming_the_file(source: str | Path, overrides: Sequence[str]) -> Iterator[No
         if key == ["out"] or any(given[: len(key)] == key[: len(given)] for given in map(key_of, overrides)):
             raise
         raise InputError(f"{source}: {error}") from None
+
+
+def _as_yaml_gives(key: str, value: Any) -> Any:
+    """A copy, of nothing but what a run can store."""
+    if isinstance(value, Mapping):
+        return {name: _as_yaml_gives(f"{key}.{name}", item) for name, item in value.items()}
+    if isinstance(value, list | tuple | range):
+        return [_as_yaml_gives(key, item) for item in value]
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, str | bool | None):
+        return value
+    if isinstance(value, numbers.Real):
+        return int(value) if isinstance(value, numbers.Integral) else float(value)
+    raise InputError(f"{key[1:]}: expected text, a number, a list or a mapping, found {value!r}")
 
 
 def _typed(raw: dict[str, Any], source: object) -> Config:

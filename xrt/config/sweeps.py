@@ -16,9 +16,9 @@ _THOUSANDS = re.compile(r"\d{1,3}(,\d{3})+\s*[a-zA-Z]*")
 _DECIMAL_COMMA = re.compile(r"(^|,)\s*\d+,\d+\s*[kmgtKMGT]")
 
 
-def expand(key: str, parser: Parser, given: object) -> list[Any]:
+def expand(key: str, parser: Parser, given: object, takes_mapping: bool = False) -> list[Any]:
     """The parsed values in order, each once. A parser returns a list for a word that stands for several."""
-    if isinstance(given, Mapping):
+    if isinstance(given, Mapping) and not (takes_mapping and not _is_range(given)):
         return list(expand_range(key, parser, given))
     items = given if isinstance(given, list | tuple | range) else _listed(key, parser, given)
     if not items:
@@ -45,11 +45,15 @@ def _lengths(key: str, parameters: Mapping[str, Any]) -> dict[str, int]:
     def length(name: str, given: object) -> int:
         if isinstance(given, str) and re.fullmatch(r"\d[\w.,\s]*", given):
             given = given.rstrip(", ").split(",")
-        if isinstance(given, Mapping) and not interpolates(given):
+        if isinstance(given, Mapping) and _is_range(given) and not interpolates(given):
             return len(expand_range(f"{key}.{name}", _count_or_size, given))
         return len(set(map(str, given))) if isinstance(given, list) else 1
 
     return {name: length(name, given) for name, given in parameters.items() if name != "cases"}
+
+
+def _is_range(given: Mapping[str, object]) -> bool:
+    return "start" in given and "end" in given
 
 
 def _count_or_size(value: object) -> int:

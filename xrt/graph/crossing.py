@@ -36,8 +36,13 @@ def _widened(dtype: Any) -> np.dtype[Any] | None:
     return np.dtype(np.int8 if jnp.issubdtype(dtype, jnp.integer) else np.float16)
 
 
+def is_packed(dtype: Any) -> bool:
+    is_numpys = isinstance(dtype, np.dtype) and (dtype.kind != "V" or dtype.type is np.void)
+    return dtype == jax.dtypes.float0 or (not is_numpys and (is_key(dtype) or _widened(dtype) is not None))
+
+
 def is_plain(value: Value) -> bool:
-    return can_cross(value) and not is_key(value.aval.dtype) and _widened(value.aval.dtype) is None
+    return can_cross(value) and not is_packed(value.aval.dtype)
 
 
 def packed(array: Any) -> Any:
@@ -50,7 +55,10 @@ def packed(array: Any) -> Any:
 
 
 def unpacked(array: Any, value: Value) -> Any:
-    dtype = value.aval.dtype
+    return unpacked_as(array, value.aval.dtype)
+
+
+def unpacked_as(array: Any, dtype: Any) -> Any:
     if is_key(dtype):
         return jax.random.wrap_key_data(array, impl=unstable.key_impl(dtype))
     if dtype == jax.dtypes.float0:
@@ -59,8 +67,10 @@ def unpacked(array: Any, value: Value) -> Any:
 
 
 def spec_of(value: Value) -> jax.ShapeDtypeStruct:
-    """Of its packed form."""
-    shape, dtype = value.aval.shape, value.aval.dtype
+    return packed_spec(value.aval.shape, value.aval.dtype)
+
+
+def packed_spec(shape: tuple[int, ...], dtype: Any) -> jax.ShapeDtypeStruct:
     if is_key(dtype):
         data = jax.eval_shape(jax.random.key_data, jax.ShapeDtypeStruct(shape, dtype))
         return jax.ShapeDtypeStruct(data.shape, data.dtype)

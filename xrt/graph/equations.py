@@ -11,7 +11,8 @@ from jax.sharding import AbstractMesh, Mesh, NamedSharding, Sharding
 
 from xrt.runtime import unstable
 
-CALLBACKS = ("pure_callback", "io_callback", "debug_callback", "debug_print", "buffer_callback")
+DEBUGGING = ("debug_callback", "debug_print")
+CALLBACKS = ("pure_callback", "io_callback", *DEBUGGING, "buffer_callback")
 # These say only where an array lies on the devices.
 PLACEMENTS = ("sharding_constraint", "reshard", "mesh_cast", "device_put", "layout_constraint")
 
@@ -22,6 +23,10 @@ def nested(eqn: Any) -> Iterator[Any]:
     for jaxpr in jaxprs_in_params(eqn.params):
         for inner in jaxpr.eqns:
             yield from nested(inner)
+
+
+def callbacks_in(jaxpr: Any) -> list[Any]:
+    return [inner for eqn in jaxpr.eqns for inner in nested(eqn) if inner.primitive.name in CALLBACKS]
 
 
 def needs_mesh(eqn: Any) -> bool:

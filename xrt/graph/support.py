@@ -40,22 +40,26 @@ def support_for(target: object, compiler: object) -> Iterator["Support"]:
 
 
 class Support:
-    def __init__(self, target: str, compiler: Compiler | None = None) -> None:
-        self.target, self._compiler = target, compiler
+    """With `calls_back`, a callback stays in its program, as under `jax.jit`."""
+
+    def __init__(self, target: str, compiler: Compiler | None = None, *, calls_back: bool = False) -> None:
+        self.target, self._compiler, self._calls_back = target, compiler, calls_back
         self._excluded = set(map(np.dtype, EXCLUDED_DTYPES[target]))
         self._answers: dict[Hashable, str | None] = {}
         self._all_lowers = False
 
     def try_whole(self, traced: jax.stages.Traced, jaxpr: Any) -> None:
         """Most functions lower whole, which saves asking of each node."""
-        eqns = [inner for eqn in jaxpr.eqns for inner in equations.nested(eqn)]
-        if self._compiler or any(eqn.primitive.name in equations.CALLBACKS for eqn in eqns):
+        if self._compiler or equations.callbacks_in(jaxpr):
             return
         try:
             traced.lower(lowering_platforms=(self.target,))
         except Exception:  # The node at fault is then found and named.
             return
         self._all_lowers = True
+
+    def calling_back(self) -> "Support":
+        return Support(self.target, self._compiler, calls_back=True)
 
     def excludes(self, aval: Any) -> bool:
         return getattr(aval, "dtype", None) in self._excluded
@@ -74,7 +78,7 @@ class Support:
             if inner.primitive.name in equations.CALLBACKS:
                 name = markers.host_op_name(inner)
                 what = f"the host_op {name}" if name else "a callback"
-                return f"it {'is' if inner is eqn else 'holds'} {what}"
+                return None if self._calls_back else f"it {'is' if inner is eqn else 'holds'} {what}"
         avals = tuple(var.aval for var in eqn.invars)
         is_of_arrays = all(isinstance(var.aval, jax.core.ShapedArray) for var in (*eqn.invars, *eqn.outvars))
         if self._all_lowers or eqn.primitive.name in equations.PLACEMENTS or not is_of_arrays:

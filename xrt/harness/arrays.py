@@ -5,19 +5,21 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from xrt.results.tables import Finding
 from xrt.runtime.shardings import Index, Shape, local_placement, slices
+from xrt.topology.axes import MeshAxes
 from xrt.topology.group import Group
-from xrt.topology.meshes import laid_out
 
 
 @dataclass(frozen=True)
 class Layout:
     shape: Shape
     dtype: np.dtype[Any]
-    mesh: str  # As a config writes it.
+    mesh: MeshAxes
     spec: PartitionSpec
+    axes: Mapping[str, int] | None = None  # Those that `spec` is about, if they are others than the mesh's.
 
 
 @dataclass(frozen=True)
@@ -64,7 +66,10 @@ class LocalParts:
     @classmethod
     def blank(cls, layout: Layout, group: Group) -> "LocalParts":
         """With room for the parts that JAX puts on this host's devices."""
-        held = local_placement(layout.shape, NamedSharding(laid_out(layout.mesh, group), layout.spec))
+        mesh = layout.mesh.laid_out(group)
+        axes = layout.axes or mesh.shape
+        mesh = Mesh(mesh.devices.reshape(*axes.values()), tuple(axes))
+        held = local_placement(layout.shape, NamedSharding(mesh, layout.spec))
         return cls(layout, {index: np.empty(shape_of(index), layout.dtype) for index in set(held.values())})
 
     def receive(self, part: Index, piece: Block) -> None:
@@ -79,6 +84,7 @@ class HostHelp:
     free_bytes: int
     pod_bytes: int  # What all the hosts of the case have free together.
     ask: Callable[..., Any]  # Like `Sandboxes.ask`, in a process on that host.
+    kept: Callable[[str], Iterable[Block]]  # Fetches an array that the hosts have made as they prepared.
 
 
 @dataclass(frozen=True)
@@ -90,6 +96,8 @@ class Supply:
     # The driver's own view of what hosts compare. It settles a tie between them.
     fingerprint: Mapping[str, str] = field(default_factory=dict)
     input_shapes: Sequence[Shape] | None = None  # Where the user's code chooses them.
+    findings: Sequence[Finding] = ()  # They fail the case, which runs all the same.
+    warnings: Sequence[Finding] = ()  # These do not.
 
 
 def all_of(shape: Shape) -> Index:

@@ -26,6 +26,7 @@ from xrt.runtime.data import Data
 from xrt.runtime.errors import ProgramError
 from xrt.runtime.executable import Executable
 from xrt.runtime.program import Program
+from xrt.runtime.shardings import Index
 from xrt.runtime.unstable import Device
 from xrt.topology.group import Group
 from xrt.wording import numbered
@@ -49,12 +50,16 @@ class Loop:
         brief: Any = None,
         runs: int = 1,
         warmup: int = 0,
+        kept: Mapping[str, Mapping[Index, Any]] | None = None,
     ) -> None:
         self.client, self.group, self.seed = client, group, seed
         self.inputs, self.brief, self.runs, self.warmup = inputs, brief, runs, warmup
         self.devices = list(group.local_ranks)
         self.is_first_host = 0 in group.local_ranks.values()
-        self.outputs: list[Row] = []  # Of the whole group, so the first host alone fills them in.
+        # These two are of the whole group, so the first host alone fills them in.
+        self.outputs: list[Row] = []
+        self.collectives: list[Row] = []
+        self.kept = dict(kept or {})  # Parts of arrays, from a case's preparation for the case itself.
         # A device can be the end of two transfers at once.
         self._threads = [ThreadPoolExecutor(1, HELPER_THREADS) for _ in range(2 * len(self.devices))]
         self._tracer = tracing.Tracer() if trace else None
@@ -87,6 +92,7 @@ class Loop:
             [row for _, _, row in self._timings] + (self._device_timings(trace) if trace else []),
             self.checks(),
             self.outputs,
+            self.collectives,
             [{"name": name, "value": counted[name]} for name in counted],
             list(self._ran),
             trace,

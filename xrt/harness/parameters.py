@@ -35,6 +35,7 @@ class Parameter:
     is_duration: bool = False
     when: When | None = None
     parse: Parser | None = None
+    takes_mapping: bool = False
     is_required: bool = False
 
     def parsed(self, value: object) -> Any:
@@ -77,6 +78,7 @@ def param(
     is_duration: bool = False,
     when: When | None = None,
     parse: Parser | None = None,
+    takes_mapping: bool = False,
 ) -> Any:
     """Declares a parameter of a `Stage`. `default` is written as in a config, and may be a sweep.
 
@@ -84,6 +86,7 @@ def param(
     A case's name shows a parameter that varies as name=value. With a `label` it shows the "value" alone,
     or does so "always", as for a size, or gives it to the stage's "heading" if all cases share it.
     `is_duration` marks the seconds that a case lasts. `parse` replaces the annotation's parser.
+    With `takes_mapping`, it is also given a mapping, which would otherwise be read as a range.
     """
     for name, given, known in (("unit", unit, Unit), ("load", load, Load), ("label", label, Label)):
         if given not in (None, *typing.get_args(known)):
@@ -93,4 +96,6 @@ def param(
         about or ", ".join(listed),
         label or ("always" if unit == "bytes" and load != "fixed" else None),
     )
-    return Parameter(default, about, unit, listed, minimum, load, label, is_duration, when, parse)
+    return Parameter(
+        default, about, unit, listed, minimum, load, label, is_duration, when, parse, takes_mapping
+    )

@@ -15,6 +15,7 @@ class Measurements:
     timings: list[Row]
     checks: list[Row]
     outputs: list[Row]
+    collectives: list[Row]
     metrics: list[Row]
     ran: list[str]
     trace: bytes | None

@@ -4,9 +4,11 @@ import functools
 from multiprocessing.connection import Connection
 from typing import Any
 
+from xrt.harness import carried
 from xrt.harness.user_code import UserError
 from xrt.runtime.child import Child, NoAnswerError
 
+_VARIABLES = {"JAX_PLATFORMS": "cpu", "TF_CPP_MIN_LOG_LEVEL": "1"}  # XLA's warnings are read.
 _FEWEST_DEVICES = 16
 _MOST_PROCESSES = 8  # Each has imported JAX, which takes seconds and about 200 MB.
 
@@ -38,9 +40,14 @@ class Sandboxes:
         return answer
 
     def recall(self, server: type, target: str, devices: int, *question: object) -> Any:
-        """Asks only once."""
+        """Asks only once, also if the answer is an error."""
         if (key := (server, *question)) not in self._answers:
-            self._answers[key] = self.ask(server, target, devices, *question)
+            try:
+                self._answers[key] = self.ask(server, target, devices, *question)
+            except UserError as error:
+                self._answers[key] = error
+        if isinstance(self._answers[key], UserError):
+            raise self._answers[key]
         return self._answers[key]
 
     def close(self) -> None:
@@ -52,14 +59,21 @@ class Sandboxes:
         if target not in self._running:
             self._end(*list(self._running)[_MOST_PROCESSES - 1 :])
             devices = max(devices, _FEWEST_DEVICES)
-            variables = {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(devices)}
+            variables = _VARIABLES | {"JAX_NUM_CPU_DEVICES": str(devices)}
             name = f"the process that tried {target}"
             self._running[target] = devices, Child(name, f"{__name__}:serve", variables, self._seconds)
+            if target in carried.PICKLED:
+                self._running[target][1].ask((_Receiver, "take", target, carried.PICKLED[target]))
         return self._running[target][1]
 
     def _end(self, *targets: str) -> None:
         for target in targets:
             self._running.pop(target)[1].close()
+
+
+class _Receiver:
+    def take(self, target: str, pickled: bytes) -> None:
+        carried.PICKLED[target] = pickled
 
 
 def serve(pipe: Connection) -> None:

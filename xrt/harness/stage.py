@@ -49,6 +49,8 @@ class Assessment:
     footprint: Footprint
     traits: Traits
     provenance: Provenance | None = None  # Of the user's code and files.
+    # If set, `run` is first called with this brief, to make what `supply` needs from the hosts.
+    preparation: Any = None
 
 
 @dataclass_transform(frozen_default=True, kw_only_default=True)
@@ -130,6 +132,10 @@ class Stage(_Declared, ABC):
             labels={name: at.label for name, at in self.parameters.items() if at.label},
             load=[name for name, at in self.parameters.items() if at.load != "fixed"],
         )
+
+    def users_target(self) -> str | None:
+        """The function of the user's that it runs, if any."""
+        return None
 
     def import_users_code(self, sandboxes: Sandboxes) -> None:
         """Raises ValueError for a mistake that shows before the pod's shape is known."""

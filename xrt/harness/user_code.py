@@ -22,6 +22,7 @@ import jax
 
 from xrt.config.shipped import PACKAGE
 from xrt.graph.tracing import HOST_OP_HINT, NEEDS_VALUES
+from xrt.harness import carried
 from xrt.runtime.sources import is_machinery
 from xrt.wording import unknown
 
@@ -59,7 +60,10 @@ def users_code(doing: str, *not_theirs: type[Exception]) -> Iterator[None]:
 @contextlib.contextmanager
 def own_settings(target: str) -> Iterator[None]:
     """What a module sets in `jax.config`, such as 64-bit mode, holds in each of its cases and in no other."""
-    module, before = target.partition(":")[0], dict(jax.config.values)
+    module, before = (
+        target if target in carried.PICKLED else target.partition(":")[0],
+        dict(jax.config.values),
+    )
     for name, value in _settings.get(module, {}).items():
         jax.config.update(name, value)
     try:
@@ -73,8 +77,17 @@ def own_settings(target: str) -> Iterator[None]:
 def find(target: str, what: Literal["function", "class"]) -> Any:
     """Looks in the working directory first, as `python -m` does."""
     module_name, _, name = target.partition(":")
+    if target in carried.HELD:
+        return carried.HELD[target]
     if sys.path[:1] != [str(Path.cwd())]:
         sys.path.insert(0, str(Path.cwd()))
+    if target in carried.PICKLED:
+        with users_code(f"loading {target}"):
+            return carried.unpickled(target)
+    if module_name == carried.MAIN:
+        raise UserError(
+            f"{target} is known only to the script or notebook that defines it; call xrt from there"
+        )
     with users_code(f"importing {module_name}"):
         try:
             module = importlib.import_module(module_name)
@@ -139,15 +152,23 @@ def is_library(file: str) -> bool:
     return file.startswith("<") or any(map(Path(file).resolve().is_relative_to, _LIBRARIES))
 
 
+def _is_generated(frame: traceback.FrameSummary) -> bool:
+    return frame.filename == "<string>" and frame.name == "__init__"  # By `dataclass`.
+
+
 def with_users_traceback(error: BaseException) -> str:
     """Paths are relative, since each host may have the working directory in a place of its own."""
     frames = [
         frame
         for frame in traceback.extract_tb(error.__traceback__)
-        if not (frame.filename.startswith("<") or is_machinery(frame.filename))
+        if not (
+            frame.filename.startswith(("<frozen", "<xrt"))
+            or _is_generated(frame)
+            or is_machinery(frame.filename)
+        )
     ]
-    while frames and is_library(frames[-1].filename) and not all(is_library(at.filename) for at in frames):
-        frames.pop()
+    own = [at.filename.startswith("<") or not is_library(at.filename) for at in frames]
+    frames = frames[: len(own) - own[::-1].index(True)] if any(own) else frames
     said = f"{type(error).__name__}: {error}"
     if isinstance(error, SyntaxError):
         said = f"SyntaxError: {error.msg}, in {error.filename}, line {error.lineno}"

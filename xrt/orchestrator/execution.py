@@ -11,10 +11,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from xrt.errors import InputError
-from xrt.harness.arrays import HostHelp
+from xrt.harness.arrays import HostHelp, Supply
 from xrt.harness.user_code import UserError
 from xrt.orchestrator import drilling
-from xrt.orchestrator.inputs import shard_inputs
+from xrt.orchestrator.inputs import kept_blocks, shard_inputs
 from xrt.orchestrator.planning.fit import roomiest, why_too_large
 from xrt.orchestrator.planning.planner import PlannedCase, Planner
 from xrt.orchestrator.progress import Progress
@@ -22,6 +22,7 @@ from xrt.orchestrator.rating import Rater
 from xrt.orchestrator.recovery import Recovery
 from xrt.orchestrator.verdicts import failed_checks, why_stopped
 from xrt.pod.gang import Gang, Gathered
+from xrt.pod.machine import Room
 from xrt.results.store import RunStore
 from xrt.results.tables import Finding, make_table
 
@@ -92,15 +93,7 @@ class CaseRunner:
             record.skip(why)
             return
         try:
-            helper, free, together = roomiest(need, rooms, hosts)
-            host_help = HostHelp(helper, free, together, functools.partial(gang.ask_sandbox, helper))
-            supply = planned.ask(planned.stage.supply, size, case.seed, self._planner.sandboxes, host_help)
-            shard_inputs(gang, supply.arrays, hosts)
-            planned.refuse_changes()
-            if supply.input_shapes is not None:
-                record.row["input_shapes"] = json.dumps(supply.input_shapes)
-            drill = drilling.arm(self._planner.config.drill, self._store, planned, hosts)
-            got = gang.run_case(case, hosts, supply.brief, drill, record.while_running)
+            got, supply = self._run(gang, record, hosts, rooms)
             findings = why_stopped(case.stage, got.stops, supply.fingerprint)
         except Exception as error:
             planned.refuse_changes()
@@ -117,12 +110,32 @@ class CaseRunner:
             self._recovery.record(findings, case.key)
             record.commit("error", findings[0].headline)
             return
+        findings += supply.findings
         if findings:  # Rating can ask the gang, which can fail.
             record.commit("failed", findings[0].headline, findings, got)
         got.tables["timings"], too_fast = self._rater.rate(gang, got.tables["timings"], size)
         findings += too_fast
         reason = findings[0].headline if findings else _skipped_check(checks)
-        record.commit("failed" if findings else "passed", reason, findings, got)
+        record.commit("failed" if findings else "passed", reason, [*findings, *supply.warnings], got)
+
+    def _run(
+        self, gang: Gang, record: _Record, hosts: Sequence[int], rooms: Sequence[Room]
+    ) -> tuple[Gathered, Supply]:
+        planned, case, assessment = record.planned, record.planned.case, record.planned.assessment
+        if assessment.preparation is not None:
+            got = gang.run_case(case, hosts, assessment.preparation, None, record.while_running)
+            if got.stops or failed_checks(got.tables["checks"]):
+                return got, Supply()
+        helper, free, together = roomiest(assessment.footprint, rooms, hosts)
+        ask, kept = functools.partial(gang.ask_sandbox, helper), functools.partial(kept_blocks, gang, hosts)
+        size, host_help = gang.shape.size(case.hosts), HostHelp(helper, free, together, ask, kept)
+        supply = planned.ask(planned.stage.supply, size, case.seed, self._planner.sandboxes, host_help)
+        shard_inputs(gang, supply.arrays, hosts)
+        planned.refuse_changes()
+        if supply.input_shapes is not None:
+            record.row["input_shapes"] = json.dumps(supply.input_shapes)
+        drill = drilling.arm(self._planner.config.drill, self._store, planned, hosts)
+        return gang.run_case(case, hosts, supply.brief, drill, record.while_running), supply
 
 
 def _skipped_check(checks: pa.Table) -> str | None:

@@ -11,7 +11,7 @@ from xrt.config.shipped import named_pipelines
 from xrt.errors import InputError, StoreError
 from xrt.harness.sandbox import Sandboxes
 from xrt.harness.user_code import with_users_traceback
-from xrt.orchestrator import resumption
+from xrt.orchestrator import callers_code, resumption
 from xrt.orchestrator.destination import choose_destination
 from xrt.orchestrator.drilling import check_drill
 from xrt.orchestrator.gangs import Gangs
@@ -35,7 +35,9 @@ def resume_run(path: str, overrides: Sequence[str], progress: Progress) -> Run:
     # In a job, a relative path means what it meant as `out`.
     run = load_run(path if holds_run(path) else choose_destination(path, lambda notice: None))
     try:
-        return run_config(resumption.config_of(run, overrides), progress)
+        config = resumption.config_of(run, overrides)
+        with callers_code.carrying(config.stages, {}):
+            return run_config(config, progress)
     except InputError as error:
         if str(error).startswith(("stages.", "pipeline:", "pod.flags")) and run._started_in != str(
             Path.cwd()
@@ -93,7 +95,7 @@ def _checked_target(planner: Planner, pipeline: Pipeline, earlier: Run | None) -
     target = resumption.target_like(earlier, resolve(config.pod)) if earlier else resolve(config.pod)
     shape = known_shape(target.pod, target.pod.slice_shape(), target.pod.hosts)
     check_drill(config.drill, planner.configured, shape.hosts if shape else target.pod.hosts)
-    cases = cases_ahead(planner, pipeline, shape) if shape else []
+    cases = cases_ahead(planner, pipeline, shape)
     if earlier:
         resumption.refuse_changed_cases(earlier.out, set(keys_of(earlier.cases)), cases)
     return target

@@ -35,6 +35,7 @@ class StageResult:
         return self._store.read(table, self._keys)
 
     cases, timings, checks, outputs = map(lazy_table, ("cases", "timings", "checks", "outputs"))
+    collectives = lazy_table("collectives")
 
 
 class Workflow:

@@ -14,6 +14,7 @@ from ray.util.tpu import get_tpu_coordinator_env_vars
 from xrt.config.flags import load_flag_sets
 from xrt.config.schema import Config, DrillConfig
 from xrt.errors import InputError
+from xrt.harness import carried
 from xrt.harness.agreement import CaseStopError
 from xrt.harness.arrays import Block, Layout
 from xrt.harness.case import Case
@@ -115,6 +116,7 @@ class Gang:
             patience,
             self._config.trace,
             self._config.runtime.static_dispatch_backends,
+            carried.PICKLED,
         )
         # It grows with the pod, so it is pickled once and not for each host.
         self.rooms = self._actors.call_all("take_roster", ray.put(roster), doing=doing, limit=limit)
@@ -192,6 +194,17 @@ class Gang:
         shares = {host: {part: stored[part] for part in wanted[host] & stored.keys()} for host in wanted}
         arguments = {host: (name, share) for host, share in shares.items() if share}
         self._actors.call("receive", arguments, f"while receiving {name}")
+
+    def kept_parts(self, hosts: Sequence[int], name: str) -> dict[Index, int]:
+        """A host for each part of an array that a case's preparation has left."""
+        held = self._actors.call("kept_parts", dict.fromkeys(hosts, (name,)), f"while sending {name}")
+        return {part: host for host in sorted(held, reverse=True) for part in held[host]}
+
+    def kept_block(self, host: int, name: str, part: Index, box: Index) -> Block:
+        block: Block = self._actors.call("kept_block", {host: (name, part, box)}, f"while sending {name}")[
+            host
+        ]
+        return block
 
     def run_case(
         self,

@@ -1,6 +1,7 @@
 """The actor that runs on each host."""
 
 import functools
+import operator
 import os
 import socket
 import threading
@@ -10,14 +11,16 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import psutil
 import ray
 import ray.util.tpu
 
 from xrt.config.flags import merged
 from xrt.config.schema import STATIC_DISPATCH, DrillConfig
+from xrt.harness import carried
 from xrt.harness.agreement import CaseStopError
-from xrt.harness.arrays import Layout, LocalParts
+from xrt.harness.arrays import Block, Layout, LocalParts, origin_of
 from xrt.harness.bench import Bench
 from xrt.harness.case import Case
 from xrt.harness.drills import drilled
@@ -31,7 +34,7 @@ from xrt.runtime import startup
 from xrt.runtime.activity import LEDGER
 from xrt.runtime.coordination import process_group
 from xrt.runtime.memory import memory_limit
-from xrt.runtime.shardings import Index
+from xrt.runtime.shardings import Index, slices
 from xrt.stages import KINDS, run_case
 from xrt.topology.group import Group
 from xrt.topology.wiring import Wiring
@@ -51,6 +54,7 @@ class Roster:
     barrier_seconds: float
     trace: bool
     static_backends: Sequence[str]
+    carried: Mapping[str, bytes]
 
 
 @dataclass(frozen=True)
@@ -68,6 +72,7 @@ class Host:
     def __init__(self, host: int, slices: int) -> None:
         self._host = host
         self._inputs: dict[str, LocalParts] = {}  # Of the next case.
+        self._kept: Mapping[str, Mapping[Index, Any]] = {}  # By that case's preparation.
         self._vitals = Vitals()
         self._sandboxes: Sandboxes | None = None
         # The case under way, or one that raised, with the columns that its rows share.
@@ -130,6 +135,7 @@ class Host:
 
     def take_roster(self, roster: Roster) -> machine.Room:
         self._roster = roster
+        carried.PICKLED.update(roster.carried)
         os.environ[STATIC_DISPATCH] = ",".join(roster.static_backends)
         limits = [memory_limit(device) for device in startup.devices_by_id(roster.jax_ids[self._host])]
         return machine.survey(min(filter(None, limits), default=None))
@@ -158,13 +164,23 @@ class Host:
         for part, piece in pieces.items():
             self._inputs[name].receive(part, ray.get(piece))
 
+    def kept_parts(self, name: str) -> list[Index]:
+        return list(self._kept[name])
+
+    def kept_block(self, name: str, part: Index, box: Index) -> Block:
+        """`box` counts from the part's own corner."""
+        corner = origin_of(part)
+        values = np.asarray(self._kept[name][part][slices(box)])
+        return Block(tuple(map(operator.add, corner, origin_of(box))), values)
+
     def run_case(self, case: Case, hosts: Sequence[int], brief: object, drill: DrillConfig | None) -> Report:
         if self._sandboxes:
             self._sandboxes.close()
         client, inputs, self._inputs = startup.get_client(case.client), self._inputs, {}
         runs, warmup = case.params.get("runs", 0), case.params.get("warmup", 0)
         trace = self._roster.trace or case.trace
-        bench = Bench(client, self._group(hosts), case.seed, inputs, trace, brief, runs, warmup)
+        bench = Bench(client, self._group(hosts), case.seed, inputs, trace, brief, runs, warmup, self._kept)
+        self._kept = {}
         shared = {
             "case_id": case.id,
             "stage": case.stage,
@@ -176,8 +192,11 @@ class Host:
         self._running = bench, shared
         run = functools.partial(run_case, case)
         measured = bench.measure(drilled(drill, KINDS.get(case.kind), run) if drill else run)
-        self._running = None
-        rows = {name: getattr(measured, name) for name in ("timings", "checks", "outputs", "metrics")}
+        self._running, self._kept = None, bench.kept
+        rows = {
+            name: getattr(measured, name)
+            for name in ("timings", "checks", "outputs", "collectives", "metrics")
+        }
         tables = {name: to_ipc(make_table(name, rows[name], **shared)) for name in rows}
         wrong = [shared | row for row in measured.checks if row["passed"] is False]
         return Report(tables, measured.ran, measured.trace, measured.stop, wrong)

@@ -2,12 +2,12 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from xrt.analysis.digest import is_link
-from xrt.report import outputs, text
+from xrt.report import communication, outputs, text
 from xrt.wording import plural
 
 Row = dict[str, Any]
@@ -29,7 +29,7 @@ class StageView:
     lead: str | None
     grids: Sequence[Grid] = ()
     notes: Sequence[str] = ()
-    parts: Sequence["StageView"] = ()  # For each case with outputs that did not pass.
+    parts: Sequence["StageView"] = ()  # The cases' wrong outputs, and their communication.
 
 
 def stage_views(summary: Row) -> Iterator[StageView]:
@@ -51,22 +51,31 @@ def stage_views(summary: Row) -> Iterator[StageView]:
         lead = _passes_line(passes) if passes else None
         grids = [grid(rows) for rows in tables if rows]
         notes = [*_notes(cases), *([_NO_WORK] if any(not point["efficiency"] for point in points) else [])]
-        yield StageView(heading, lead, grids, notes, list(_output_views(stage, cases)))
+        yield StageView(heading, lead, grids, notes, list(_case_views(stage, cases)))
 
 
-def _output_views(stage: str, cases: Sequence[Row]) -> Iterator[StageView]:
+def _case_views(stage: str, cases: Sequence[Row]) -> Iterator[StageView]:
     """Cases of which the same is said, as on two clients, share one."""
     labels, views = defaultdict(list), {}
     for label, case in zip(labels_of(cases), cases, strict=True):
-        if case["outputs"]:
-            rows, notes = (
-                outputs.table_rows(case["outputs"], case["checks"]["checked"]),
-                list(outputs.notes(case["outputs"])),
-            )
-            views[key := str([rows, notes])] = [grid(rows)] if rows else [], notes
+        own = [outputs_view("outputs", case["outputs"], case["checks"]["checked"])] if case["outputs"] else []
+        for view in own + (
+            [communication_view("communication", case["collectives"])] if case["collectives"] else []
+        ):
+            views[key := str(view)] = view
             labels[key].append(label)
     for key, view in views.items():
-        yield StageView(f"{stage}: outputs of {', '.join(labels[key])}", None, *view)
+        yield replace(view, heading=f"{stage}: {view.heading} of {', '.join(labels[key])}")
+
+
+def outputs_view(heading: str, leaves: Sequence[Mapping[str, Any]], devices: int) -> StageView:
+    rows = outputs.table_rows(leaves, devices)
+    return StageView(heading, None, [grid(rows)] if rows else [], list(outputs.notes(leaves)))
+
+
+def communication_view(heading: str, groups: Sequence[Row], shown: int = communication.SHOWN) -> StageView:
+    rows, notes = communication.table_rows(groups, shown), list(communication.notes(groups, shown))
+    return StageView(heading, communication.lead(groups), [grid(rows)] if rows else [], notes)
 
 
 def by_stage(rows: Sequence[Row]) -> dict[str, list[Row]]:

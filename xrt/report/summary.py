@@ -15,6 +15,7 @@ from xrt.analysis.scaling import scaling_points, size_fits
 from xrt.config.microbenchmarks.convert import notes
 from xrt.report import text
 from xrt.report.stage_tables import StageView, stage_views
+from xrt.results import communication
 from xrt.results.run import Run
 from xrt.results.traits import described
 from xrt.wording import plural
@@ -45,8 +46,12 @@ def summarize(run: Run) -> dict[str, Any]:
     for row in remarks(run.checks).to_pylist():
         said[row["stage"], row["case_id"]].append(f"{row['check']}: {row['detail']}")
     cases, outputs = described_cases(run), unpassed_outputs(run.outputs)
+    collectives = defaultdict(list)
+    for row in run.collectives.to_pylist():
+        collectives[row["stage"], row["case_id"]].append(row)
     for case in cases:
         key = case["stage"], case["case_id"]
+        case["collectives"] = communication.grouped(collectives[key])
         case.update(timings=timings[key], checks=checks.get(key), remarks=said[key])
         case["outputs"] = [{name: _finite(cell) for name, cell in row.items()} for row in outputs[key]]
     counts = defaultdict(set)
@@ -79,9 +84,9 @@ def print_summary(run: Run, console: Console) -> None:
     console.print(Text.assemble(status, ": ", tally(summary)), soft_wrap=True)
     for caveat in caveats(run, summary):
         console.print(caveat, style="bold yellow" if caveat.startswith("DRILL") else "", soft_wrap=True)
-    _print_findings(summary["findings"], console)
+    print_findings(summary["findings"], console)
     for view in stage_views(summary):
-        _print_stage(view, console)
+        print_view(view, console)
     console.print()
     if run.conclusion:
         headline, *details = run.conclusion.split("\n")
@@ -120,7 +125,7 @@ def tally(summary: Row) -> str:
     return words
 
 
-def _print_findings(findings: list[Row], console: Console) -> None:
+def print_findings(findings: list[Row], console: Console) -> None:
     if findings:
         console.print()
     kinds_detailed, distinct = set(), defaultdict(list)
@@ -146,9 +151,10 @@ def _print_findings(findings: list[Row], console: Console) -> None:
         console.print(f"... and {len(findings) - len(chosen)} more in the findings table")
 
 
-def _print_stage(view: StageView, console: Console) -> None:
+def print_view(view: StageView, console: Console) -> None:
     console.print()
-    console.print(view.heading, style="bold")
+    if view.heading:
+        console.print(view.heading, style="bold", soft_wrap=True)
     if view.lead:
         console.print(view.lead)
     for position, grid in enumerate(view.grids):
@@ -157,4 +163,4 @@ def _print_stage(view: StageView, console: Console) -> None:
     for note in view.notes:
         console.print(note, soft_wrap=True)
     for part in view.parts:
-        _print_stage(part, console)
+        print_view(part, console)

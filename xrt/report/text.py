@@ -1,7 +1,8 @@
 """The pieces that terminal output is made of."""
 
+import io
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import PurePath
 from typing import Any
 
@@ -18,6 +19,8 @@ from xrt.wording import plural, printable
 
 STATUS_STYLES = {"passed": "green", "failed": "red", "error": "red", "incomplete": "yellow"}
 _NAMED_IN_A_NOTE = 3
+_TEXT_WIDTH = 120
+_LITERAL: dict[str, Any] = {"markup": False, "highlight": False, "emoji": False}
 
 
 class _PlainConsole(Console):
@@ -28,7 +31,13 @@ class _PlainConsole(Console):
 
 def console(*, stderr: bool = False) -> Console:
     """Names and error text stay text: nothing in them is read as markup, or steers the terminal."""
-    return _PlainConsole(stderr=stderr, markup=False, highlight=False, emoji=False)
+    return _PlainConsole(stderr=stderr, **_LITERAL)
+
+
+def as_text(write: Callable[[Console], None]) -> str:
+    file = io.StringIO()
+    write(_PlainConsole(file=file, width=_TEXT_WIDTH, color_system=None, force_jupyter=False, **_LITERAL))
+    return file.getvalue().rstrip()
 
 
 def print_grid(headers: Sequence[str], rows: Sequence[Sequence[str]], console: Console) -> None:

@@ -82,7 +82,7 @@ class Run:
         return hosts.set_column(hosts.column_names.index("flags"), "flags", column)
 
     devices, timings, checks, outputs = map(lazy_table, ("devices", "timings", "checks", "outputs"))
-    metrics, findings, events = map(lazy_table, ("metrics", "findings", "events"))
+    collectives, metrics, findings, events = map(lazy_table, ("collectives", "metrics", "findings", "events"))
 
     @cached_property
     def _committed(self) -> dict[str, pa.Table]:

@@ -104,6 +104,22 @@ SCHEMAS = {
         reference=_TEXT,
         fingerprint=pa.list_(_REAL),
     ),
+    "collectives": _schema(
+        case_id=_TEXT,
+        stage=_TEXT,
+        op=_TEXT,
+        axes=pa.list_(_TEXT),
+        group_size=_INT,
+        bytes=_LONG,
+        dtype=_TEXT,
+        count=_LONG,
+        at_most=_LONG,
+        fabric=_TEXT,
+        origin=_TEXT,
+        cause=_TEXT,
+        operand=_TEXT,
+        source=_TEXT,
+    ),
     "metrics": _schema(case_id=_TEXT, stage=_TEXT, host=_INT, name=_TEXT, value=_REAL),
     "findings": _schema(
         kind=_TEXT, host=_INT, device=_INT, peer=_INT, case_id=_TEXT, stage=_TEXT, message=_TEXT

@@ -53,7 +53,9 @@ class PjrtClient(ComputationClient):
     def _compile(self, program: Program, *, cached: bool = True) -> LoadedExecutable:
         devices, arguments = program.signature.devices, len(program.signature.inputs)
         free = [sharding is None for sharding in program.out_shardings]
-        return unstable.compile_stablehlo(program.bytecode(), devices, arguments, free, cached=cached)
+        return unstable.compile_stablehlo(
+            program.bytecode(), devices, arguments, free, program.callbacks, cached
+        )
 
     def _raw(self, loaded: LoadedExecutable) -> LoadedExecutable:
         return loaded

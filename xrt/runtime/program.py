@@ -29,11 +29,15 @@ class Program:
         lowered: jax.stages.Lowered,
         signature: Signature,
         outputs: Sequence[Sharding | None],
+        *,
+        calls_back: bool = False,
     ) -> None:
         self.lowered, self.signature = lowered, signature
         stablehlo.strip_locations(lowered.compiler_ir())
         self.stablehlo: str = lowered.as_text()
-        stablehlo.refuse_host_calls(source, self.stablehlo)
+        if not calls_back:
+            stablehlo.refuse_host_calls(source, self.stablehlo)
+        self.callbacks = unstable.host_callbacks(lowered) if calls_back else ()
         main = stablehlo.main_of(lowered.compiler_ir())
         if (len(main.type.inputs), len(main.type.results)) != (len(signature.inputs), len(outputs)):
             raise ProgramError(f"{source} has effects, such as on a jax.Ref, which a program cannot have")
@@ -43,7 +47,8 @@ class Program:
         self.out_shardings: tuple[Sharding | None, ...] = tuple(
             given or traced.sharding for given, traced in zip(outputs, lowered.out_info, strict=True)
         )
-        self._identity = (hashlib.sha256(self.stablehlo.encode()).digest(), signature, self.out_shardings)
+        text = hashlib.sha256(self.stablehlo.encode()).digest()
+        self._identity = (text, signature, self.out_shardings, *map(id, self.callbacks))
         self._hash = hash(self._identity)
 
     def __eq__(self, other: object) -> bool:

@@ -16,7 +16,7 @@ from xrt.config.shipped import PACKAGE
 
 _STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib")).resolve()
 _JAX = Path(jax.__file__).resolve().parent
-_TRACERS = "xrt/graph/tracing.py", "xrt/sharded/bound.py", "xrt/runtime/padding/tracing.py"
+_TRACERS = "xrt/graph/tracing.py", "xrt/sharded/call.py", "xrt/runtime/padding/tracing.py"
 
 
 class Source(NamedTuple):
@@ -34,21 +34,21 @@ def is_machinery(file: str) -> bool:
 
 def source_of(eqn: Any) -> Source:
     frames = eqn.source_info.traceback.frames if eqn.source_info.traceback else ()
-    called = _innermost((frame.file_name, frame.line_num) for frame in frames)
+    called = innermost((frame.file_name, frame.line_num) for frame in frames)
     return called or _definition(eqn) or Source("an unknown line", "")
 
 
 def _definition(eqn: Any) -> Source | None:
     """A `shard_map` that is the whole function is called by xrt, so its body's line stands for it."""
     bodies = (body.debug_info for body in jaxprs_in_params(eqn.params))
-    return _innermost(
+    return innermost(
         (body.func_filename, body.func_lineno) for body in bodies if body.func_filename and body.func_lineno
     )
 
 
 def source_of_error(error: BaseException) -> Source | None:
     frames = reversed(traceback.extract_tb(error.__traceback__))
-    return _innermost((frame.filename, frame.lineno or 0) for frame in frames)
+    return innermost((frame.filename, frame.lineno or 0) for frame in frames)
 
 
 def place_of_error(error: BaseException) -> str | None:
@@ -56,7 +56,7 @@ def place_of_error(error: BaseException) -> str | None:
     return source.place if source else None
 
 
-def _innermost(frames: Iterable[tuple[str, int]]) -> Source | None:
+def innermost(frames: Iterable[tuple[str, int]]) -> Source | None:
     """Within the traced function. An installed library's line serves only if the user has none there."""
     inside = itertools.takewhile(lambda frame: not frame[0].endswith(_TRACERS), frames)
     theirs = [frame for frame in inside if not is_machinery(frame[0])]

@@ -169,25 +169,36 @@ def load_lapack() -> None:
 
 
 def compile_stablehlo(
-    module: bytes, devices: Sequence[Device], arguments: int, free_outputs: Sequence[bool], *, cached: bool
+    module: bytes, devices: Sequence[Device], arguments: int, free: Sequence[bool], calls: Any, cached: bool
 ) -> LoadedExecutable:
-    """The compiler chooses the sharding of the free outputs. `cached` allows JAX's compilation cache."""
+    """The compiler chooses the sharding of the `free` outputs. `cached` allows JAX's compilation cache."""
     backend = devices[0].client
-    options = jax.extend.backend.get_compile_options(
-        num_replicas=1,
-        num_partitions=len(devices),
-        device_assignment=np.array([[device.id for device in devices]]),
-        backend=backend,
-    )
-    options.executable_build_options.allow_spmd_sharding_propagation_to_output = list(free_outputs)
+    options = _options([device.id for device in devices], free, backend)
     options.parameter_is_tupled_arguments = (
         backend.platform == "tpu" and arguments > _MOST_UNTUPLED_ARGUMENTS_ON_TPU
     )
     with mlir.make_ir_context():
         parsed, listed = ir.Module.parse(module), xla_client.DeviceList(tuple(devices))
         if cached:
-            return compiler.compile_or_get_cached(backend, parsed, np.array(devices), options, (), listed)
+            return compiler.compile_or_get_cached(backend, parsed, np.array(devices), options, calls, listed)
         return backend.compile_and_load(parsed, listed, options)
+
+
+def compile_unplaced(lowered: jax.stages.Lowered, partitions: int, flags: Mapping[str, Any]) -> None:
+    """For its dumps alone, on the CPU backend, which need not have that many devices."""
+    device, options = jax.local_devices(backend="cpu")[0], _options(range(partitions), [True])
+    options.env_option_overrides = list(flags.items())
+    device.client.compile_and_load(lowered.compiler_ir(), xla_client.DeviceList((device,)), options)
+
+
+def _options(ids: Sequence[int], free: Sequence[bool], backend: Any = None) -> Any:
+    options = jax.extend.backend.get_compile_options(1, len(ids), np.array([ids]), backend=backend)
+    options.executable_build_options.allow_spmd_sharding_propagation_to_output = list(free)
+    return options
+
+
+def host_callbacks(lowered: Any) -> Sequence[Any]:
+    return list(lowered._lowering.compile_args["host_callbacks"])
 
 
 def compile_only(module: str, device: Device) -> None:

@@ -1,10 +1,9 @@
 """A `Sharded` on its mesh: checked, flattened into arrays, and lowered."""
 
-import contextlib
+import functools
 import math
 import numbers
-import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -13,62 +12,31 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from xrt.graph import crossing, equations
 from xrt.graph.support import Support
 from xrt.graph.tracing import Operand, Traced
 from xrt.harness.agreement import digest
-from xrt.harness.user_code import UserError, users_code
+from xrt.harness.user_code import UserError
+from xrt.runtime import lowering
 from xrt.runtime.data import device_dtype
 from xrt.runtime.errors import ArgumentError
 from xrt.runtime.program import Program
 from xrt.runtime.shardings import Index, Shape, placement
+from xrt.sharded import leaves, specs
 from xrt.sharded.bits import raw
+from xrt.sharded.call import HIGHEST, UsersCall, tracing
+from xrt.sharded.communication.partitioning import Partitioned, PartitioningError, partition
+from xrt.sharded.declared import declarations
 from xrt.sharded.definition import Sharded
-from xrt.sharded.inputs.dtypes import MisfitError, as_input, fitted, narrowed
 from xrt.sharded.inputs.files import open_array
-from xrt.sharded.specs import Array, as_tuple, check_spec, flat_specs
-from xrt.wording import plural
-
-HIGHEST = "highest"
-# Gives the shape and dtype of a file, from the input's name and the path.
-Probe = Callable[[str, str], tuple[Shape, np.dtype[Any]]]
+from xrt.sharded.leaves import Leaf, Probe
+from xrt.sharded.specs import Array, Place
 
 
 @dataclass(frozen=True, eq=False)
 class Input:
-    """One with neither values nor a path is generated."""
-
     array: Array
-    given_dtype: np.dtype[Any]
-    values: np.ndarray | None = None
-    path: str | None = None
-    is_weak: bool = False  # A Python number, which takes on the dtype of what it meets.
-
-    @property
-    def spec(self) -> jax.ShapeDtypeStruct:
-        return jax.ShapeDtypeStruct(self.array.shape, self.array.dtype, weak_type=self.is_weak)
-
-    @property
-    def is_generated_integer(self) -> bool:
-        return self.values is None and not self.path and self.array.dtype.kind in "iu"
-
-
-@contextlib.contextmanager
-def as_target_errors() -> Iterator[None]:
-    try:
-        yield
-    except ArgumentError as error:
-        raise UserError(f"fn cannot be run: {error}") from None
-
-
-@contextlib.contextmanager
-def tracing(mesh: Mesh, precision: str | None) -> Iterator[None]:
-    with (
-        jax.sharding.use_abstract_mesh(mesh.abstract_mesh),
-        jax.default_matmul_precision(precision or jax.config.values["jax_default_matmul_precision"]),
-        users_code("tracing fn"),
-        as_target_errors(),
-    ):
-        yield
+    leaf: Leaf
 
 
 def probe_file(name: str, path: str) -> tuple[Shape, np.dtype[Any]]:
@@ -77,41 +45,56 @@ def probe_file(name: str, path: str) -> tuple[Shape, np.dtype[Any]]:
 
 
 class Bound:
-    """Raises UserError for whatever is wrong with the `Sharded`."""
+    """Raises UserError for whatever is wrong with the `Sharded`.
 
-    def __init__(self, sharded: Sharded, mesh: Mesh, probe: Probe = probe_file, donate: Sequence[int] = ()):
+    Where the compiler is to choose a sharding, it is asked once, on the driver. Hosts get that as `chosen`.
+    """
+
+    def __init__(
+        self,
+        sharded: Sharded,
+        mesh: Mesh,
+        probe: Probe = probe_file,
+        donate: Sequence[int] = (),
+        chosen: Sequence[Array] = (),
+    ) -> None:
         _check_fields(sharded)
-        self.sharded, self.mesh, self._donate = sharded, mesh, donate
+        self.sharded, self.given_mesh, self._donate = sharded, mesh, donate
+        self._chosen = {array.name: array.spec for array in chosen}
         self._traces: dict[str | None, jax.stages.Traced] = {}
-        given = tuple(sharded.inputs)
-        self.tree: Any
-        named, self.tree = jax.tree.flatten_with_path(given, is_leaf=_is_list_of_numbers)
-        specs = flat_specs("in_specs", sharded.in_specs, self.tree, "inputs")
+        self._named = jax.tree.leaves([sharded.in_specs, sharded.out_specs])
+        named, self.tree = leaves.flattened(sharded.inputs, specs.mesh_of(self._named, mesh))
+        self.leaves = [leaves.leaf_of(name, given, probe) for name, given in named]
+        places = list(self._input_places())
+        self.mesh = specs.mesh_of([*self._named, *places], mesh)
+        self.call = self._call_with(places, self.mesh)
         self.inputs = [
-            self._input(_name("input", path), leaf, spec, probe)
-            for (path, leaf), spec in zip(named, specs, strict=True)
+            Input(_held(leaf.name, own, own.sharding), leaf)
+            for leaf, own in zip(self.leaves, self.call.types, strict=True)
         ]
-
-    @cached_property
-    def _result(self) -> Any:
-        return self.trace(HIGHEST).out_info
-
-    def trace(self, precision: str | None) -> jax.stages.Traced:
-        if precision not in self._traces:
-            with tracing(self.mesh, precision):
-                self._traces[precision] = jax.jit(self._fresh_function()).trace(*self._specs)
-        return self._traces[precision]
 
     @cached_property
     def outputs(self) -> list[Array]:
-        named, tree = jax.tree.flatten_with_path(as_tuple(self._result))
-        if not named:
-            raise UserError("fn returns no array, so there is nothing to check")
-        specs = flat_specs("out_specs", self.sharded.out_specs, tree, "outputs")
+        names, types = self.call.output_names, self.call.output_types
         return [
-            self._checked(Array(_name("output", path), leaf.shape, leaf.dtype, spec))
-            for (path, leaf), spec in zip(named, specs, strict=True)
+            _held(name, own, wanted or self._left_free(name, own, lambda: self.partitioned, at))
+            for at, (name, own, wanted) in enumerate(zip(names, types, self._wanted, strict=True))
         ]
+
+    @cached_property
+    def donated(self) -> list[int]:
+        said = declarations(self.call.any_trace.jaxpr)
+        return [at for at, own in enumerate(said) if own.is_donated or at in self._donate]
+
+    @cached_property
+    def partitioned(self) -> Partitioned:
+        """The function as the user wrote it, with no key unpacked and nothing summed for the check."""
+        return _partitioned(self.call, self._wanted, self.donated)
+
+    def trace(self, precision: str | None) -> jax.stages.Traced:
+        if precision not in self._traces:
+            self._traces[precision] = self.call.trace_on_held(self.held_specs(self.mesh), precision)
+        return self._traces[precision]
 
     @cached_property
     def program(self) -> Program:
@@ -122,16 +105,40 @@ class Bound:
     def as_written(self) -> Program:
         return self._lowered(None)
 
+    @cached_property
+    def initialisers(self) -> list[tuple[Program, list[Array]]]:
+        """Each takes a seed, and makes those inputs."""
+        made: dict[UsersCall, list[Array]] = {}
+        for item in self.inputs:
+            if item.leaf.made:
+                made.setdefault(item.leaf.made.by, []).append(item.array)
+        return [(_program(call, call.types, arrays, None), arrays) for call, arrays in made.items()]
+
     def traced(self, support: Support, precision: str | None = None) -> Traced:
-        operands = [
-            Operand(item.array.name, spec) for item, spec in zip(self.inputs, self._specs, strict=True)
-        ]
+        operands = list(map(Operand, (at.name for at in self.leaves), self.held_specs(self.mesh)))
         places, home = list(map(self.sharding, self.outputs)), NamedSharding(self.mesh, PartitionSpec())
         with tracing(self.mesh, precision):
-            return Traced(self._fresh_function(), operands, home, support, places)
+            return Traced(self.call.on_held(precision), operands, home, support, places)
 
     def sharding(self, array: Array) -> NamedSharding:
-        return NamedSharding(self.mesh, array.spec)
+        return array.on(self.mesh)
+
+    def held_specs(self, mesh: Mesh) -> list[jax.ShapeDtypeStruct]:
+        return [
+            jax.ShapeDtypeStruct(
+                at.array.shape, at.array.dtype, sharding=at.array.on(mesh), weak_type=at.leaf.type.weak_type
+            )
+            for at in self.inputs
+        ]
+
+    def device_bytes(self) -> tuple[int, int]:
+        """What the inputs take on a device, and what the outputs add once they have reused the donated."""
+        arrays = [at.array for at in self.inputs]
+        inputs, outputs, donated = (
+            sum(array.shard_bytes(self.mesh.shape) for array in side if not array.memory_kind)
+            for side in (arrays, self.outputs, [arrays[at] for at in self.donated])
+        )
+        return inputs, max(0, outputs - donated)
 
     def first_held(self, array: Array) -> list[Index]:
         """This host's parts that no earlier device has a copy of. Over all hosts, each part is there once."""
@@ -141,95 +148,108 @@ class Bound:
             firsts.setdefault(held[device], device)
         return [part for part, device in firsts.items() if device in sharding.addressable_devices]
 
-    def arguments(self, leaves: Sequence[Any]) -> tuple[Any, ...]:
-        return tuple(jax.tree.unflatten(self.tree, leaves))
-
     @property
     def fingerprint(self) -> dict[str, str]:
         """Of the inputs. The client sees to the program."""
-        listed = {"the inputs": "\n".join(str(item.array) for item in self.inputs)}
-        return listed | {
-            f"the values of {item.array.name}": f"digest {digest(raw(item.values))}\n{item.values}"
-            for item in self.inputs
-            if item.values is not None
+        lines = (f"{at.array}{f', {at.leaf.bounds}' if at.leaf.bounds else ''}" for at in self.inputs)
+        return {"the inputs": "\n".join(lines)} | {
+            f"the values of {leaf.name}": f"digest {digest(raw(leaf.values))}\n{leaf.values}"
+            for leaf in self.leaves
+            if leaf.values is not None
         }
 
-    def check_shapes(self, result: Any, source: str) -> None:
-        leaves = jax.tree.leaves_with_path(result)
-        if len(leaves) != len(self.outputs):
-            gives = plural(len(leaves), "array")
-            raise UserError(f"{source} gives {gives}, and fn gives {len(self.outputs)}")
-        paths = [path for path, _ in jax.tree.leaves_with_path(self._result)]
-        for (path, leaf), own_path, output in zip(leaves, paths, self.outputs, strict=True):
-            if _keys(path) != _keys(own_path):  # JAX sorts a dict, so position would pair the wrong arrays.
-                raise UserError(f"{source} gives {_name('output', path)} where fn gives {output.name}")
-            if np.shape(leaf) != output.shape:
-                raise UserError(
-                    f"{source} gives {output.name} the shape {list(np.shape(leaf))}, "
-                    f"and fn gives it {list(output.shape)}"
+    def _input_places(self) -> Iterator[Place]:
+        """From `in_specs`, or else the input itself, the function's own `in_shardings`, or the `Init`."""
+        given = specs.flat_places("in_specs", self.sharded.in_specs, self.tree, "inputs")
+        places = [leaf.sharding if own is None else own for own, leaf in zip(given, self.leaves, strict=True)]
+        if all(place is not None for place in places):
+            yield from places
+            return
+        mesh = specs.mesh_of([*self._named, *places], self.given_mesh)
+        said = declarations(self._call_with(places, mesh).trace(None).jaxpr)
+        places = [own.sharding if place is None else place for place, own in zip(places, said, strict=True)]
+        is_unsaid = all(at is None and not leaf.made for at, leaf in zip(places, self.leaves, strict=True))
+        if is_unsaid and self.sharded.in_specs is None and mesh.size > 1:
+            raise UserError("no input has a sharding, so every device would do all the work; give `in_specs`")
+        of_init = functools.cache(lambda call: _partitioned(call, [None] * len(call.output_types)))
+        self.mesh = specs.mesh_of([*self._named, *places], self.given_mesh)
+        for place, leaf in zip(places, self.leaves, strict=True):
+            if place is None and (made := leaf.made):
+                place = self._left_free(
+                    leaf.name, made.type, functools.partial(of_init, made.by), made.position
                 )
+            yield place
 
-    def expected(self, result: Any, source: str) -> list[np.ndarray]:
-        """A reference's result, as one array for each output."""
-        self.check_shapes(result, source)
+    def _call_with(self, places: Sequence[Place], mesh: Mesh) -> UsersCall:
+        types = [
+            leaf.type.update(sharding=specs.checked(leaf.name, leaf.type.shape, place, mesh))
+            for leaf, place in zip(self.leaves, places, strict=True)
+        ]
+        return UsersCall(self.sharded.fn, self.tree, types, mesh)
+
+    @cached_property
+    def _wanted(self) -> list[NamedSharding | None]:
+        """For each output, None where the compiler is to choose."""
+        (result, updates), types = self.call.any_trace.out_info, self.call.output_types
+        if all(own.dtype == jax.dtypes.float0 for own in types):
+            raise UserError("fn returns no array, so there is nothing to check")
+        given = specs.flat_places("out_specs", self.sharded.out_specs, jax.tree.structure(result), "outputs")
         return [
-            _as_expected(f"{output.name} of {source}", np.asarray(leaf), output.dtype)
-            for leaf, output in zip(jax.tree.leaves(result), self.outputs, strict=True)
+            None if place is None else specs.checked(name, own.shape, place, self.mesh)
+            for name, own, place in zip(
+                self.call.output_names, types, given + [None] * len(updates), strict=True
+            )
         ]
 
-    @property
-    def _specs(self) -> list[jax.ShapeDtypeStruct]:
-        return [item.spec.update(sharding=self.sharding(item.array)) for item in self.inputs]
-
-    def _fresh_function(self) -> Callable[..., Any]:
-        """A new one each time, since JAX would reuse the trace of an old one."""
-        return lambda *leaves: self.sharded.fn(*self.arguments(leaves))
+    def _left_free(self, name: str, own: Any, partitioned: Any, position: int) -> NamedSharding:
+        if name in self._chosen:
+            spec = self._chosen[name]
+        elif len(specs.explicit_axes(self.mesh)) == len(self.mesh.shape) or own.sharding.spec.unreduced:
+            spec = own.sharding.spec
+        else:
+            try:
+                spec = partitioned().spec_of(position) if self.mesh.size > 1 else PartitionSpec()
+            except PartitioningError as error:
+                raise UserError(
+                    f"{name} needs a spec, since the compiler cannot choose one: {error}"
+                ) from None
+        is_on_host = own.memory_space == jax.memory.Space.Host
+        return NamedSharding(self.mesh, spec, memory_kind="pinned_host" if is_on_host else None)
 
     def _lowered(self, precision: str | None) -> Program:
-        places = [self.sharding(output) for output in self.outputs]
-        with tracing(self.mesh, precision):
-            return Program.from_function(
-                self._fresh_function(), *self._specs, out_shardings=places, donate=self._donate
-            )
-
-    def _input(self, name: str, leaf: Any, spec: PartitionSpec, probe: Probe) -> Input:
-        values = path = None
-        if isinstance(leaf, str | os.PathLike):
-            shape, dtype = probe(name, path := os.fspath(leaf))
-        elif isinstance(leaf, jax.ShapeDtypeStruct):
-            shape, dtype = leaf.shape, leaf.dtype
-        elif isinstance(leaf, np.ndarray | np.generic | numbers.Number | jax.Array):
-            with users_code(f"reading {name}"):
-                values = np.asarray(leaf)
-            shape, dtype = values.shape, values.dtype
-        else:
-            raise UserError(
-                f"{name} must be a NumPy array, a jax.ShapeDtypeStruct or a file's path, "
-                f"found {type(leaf).__name__}"
-            )
-        array = self._checked(Array(name, shape, narrowed(dtype), spec))
-        if type(leaf) in (int, float, complex):
-            return Input(array, array.dtype, as_input(name, np.asarray(leaf), array.dtype), is_weak=True)
-        return Input(array, dtype, None if values is None else as_input(name, values, array.dtype), path)
-
-    def _checked(self, array: Array) -> Array:
-        try:
-            device_dtype(array.name, array.dtype)
-        except ArgumentError as error:
-            raise UserError(str(error)) from None
-        check_spec(array, self.mesh)
-        return array
+        return _program(self.call, self.held_specs(self.mesh), self.outputs, precision, self.donated)
 
 
-def _as_expected(name: str, values: np.ndarray, dtype: np.dtype[Any]) -> np.ndarray:
+def _partitioned(
+    call: UsersCall, wanted: Sequence[NamedSharding | None], donate: Sequence[int] = ()
+) -> Partitioned:
+    with tracing(call.mesh, None):
+        return partition(call.as_written(None), call.types, wanted, call.mesh, donate)
+
+
+def _program(
+    call: UsersCall,
+    inputs: Sequence[Any],
+    outputs: Sequence[Array],
+    precision: str | None,
+    donate: Sequence[int] = (),
+) -> Program:
+    calls_back = bool(equations.callbacks_in(call.trace(precision).jaxpr))
+    with tracing(call.mesh, precision):
+        lowered = lowering.lower(
+            call.on_held(precision), inputs, [at.on(call.mesh) for at in outputs], donate
+        )
+        return Program("function", *lowered, calls_back=calls_back)
+
+
+def _held(name: str, own: Any, sharding: Any) -> Array:
+    held = crossing.packed_spec(own.shape, own.dtype) if crossing.is_packed(own.dtype) else own
     try:
-        return fitted(name, values, dtype)
-    except MisfitError:  # Then the function overflows, which is a wrong result and not bad input.
-        return values
-
-
-def _keys(path: Sequence[Any]) -> list[Any]:
-    return [step.key for step in path if isinstance(step, jax.tree_util.DictKey)]
+        device_dtype(name, held.dtype)
+    except ArgumentError as error:
+        raise UserError(str(error)) from None
+    spec = specs.only_partitions(sharding.spec)
+    return Array(name, held.shape, held.dtype, spec, specs.memory_kind_of(sharding))
 
 
 def _check_fields(sharded: Sharded) -> None:
@@ -246,12 +266,3 @@ def _check_fields(sharded: Sharded) -> None:
             raise UserError(f"{name} must be a finite number, {least}; found {value!r}")
     if not (isinstance(sharded.work_unit, str) and sharded.work_unit):
         raise UserError(f"work_unit must be a word such as 'tokens', found {sharded.work_unit!r}")
-
-
-def _is_list_of_numbers(item: object) -> bool:
-    """As a pytree it would be many scalars, which is hardly what was meant."""
-    return isinstance(item, list) and bool(item) and all(isinstance(each, int | float) for each in item)
-
-
-def _name(role: str, path: Sequence[Any]) -> str:
-    return f"{role} {jax.tree_util.keystr(tuple(path), simple=True, separator='.')}".strip()

@@ -48,7 +48,7 @@ class Checker:
 
     def __init__(self, bench: Bench, check: str, reword: Callable[[str], str] = str) -> None:
         self._bench, self._client, self._check, self._reword = bench, bench.client, check, reword
-        self._held: dict[tuple[str, Device], np.ndarray] = {}
+        self.held: dict[tuple[str, Device], np.ndarray] = {}
 
     def place(self, parts: Parts, shape: Shape, sharding: Sharding) -> Data:
         held = shardings.local_placement(shape, sharding)
@@ -80,7 +80,7 @@ class Checker:
                 data.sharding.device_set
             )
             for device, part, found in self._shards(data):
-                self._held[result.name, device] = found
+                self.held[result.name, device] = found
                 bits[device].update(raw(found))
                 verdict = (judge or _judged)(result, group.ordinals[device], part, found)
                 verdicts.setdefault(device, []).append(verdict)
@@ -100,7 +100,7 @@ class Checker:
         """A later run of the program whose results `verify` saw last must give the same bits."""
         for result in results:
             for device, part, found in self._shards(result.data):
-                if place := first_difference(found, self._held[result.name, device], origin_of(part)):
+                if place := first_difference(found, self.held[result.name, device], origin_of(part)):
                     self._fail(device, f"{result.name} of run {run} differs from that of the first; {place}")
 
     def fail_everywhere(self, detail: str) -> None:

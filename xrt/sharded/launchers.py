@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from xrt.dispatch.dispatcher import Dispatcher
-from xrt.graph import kernels
+from xrt.graph import equations, kernels
 from xrt.graph.collector import FUSED
 from xrt.graph.executor import Executor
 from xrt.graph.explanation import explanation_of
@@ -21,7 +21,8 @@ from xrt.harness.bench import Bench
 from xrt.runtime.data import Data
 from xrt.runtime.program import Program
 from xrt.sharded.bits import raw
-from xrt.sharded.bound import HIGHEST, Bound, as_target_errors
+from xrt.sharded.bound import Bound
+from xrt.sharded.call import HIGHEST, as_target_errors
 
 Launch = Callable[[Sequence[Data]], list[Data]]
 
@@ -93,17 +94,43 @@ class PartitionedFunction:
         return launch
 
 
+def traced_for(bound: Bound, support: Support, precision: str | None, may_call_back: bool = True) -> Traced:
+    """A callback inside a `shard_map` cannot be cut out of its program, and one that only prints need not."""
+    jaxpr = bound.call.trace(precision).jaxpr
+    callbacks = equations.callbacks_in(jaxpr)
+    maps = (
+        inner for eqn in jaxpr.eqns for inner in equations.nested(eqn) if inner.primitive.name == "shard_map"
+    )
+    stay = any(equations.callbacks_in(eqn.params["jaxpr"]) for eqn in maps) or all(
+        eqn.primitive.name in equations.DEBUGGING
+        and "ordered" not in str(list(map(str, eqn.effects))).lower()
+        for eqn in callbacks
+    )
+    if (
+        callbacks
+        and stay
+        and may_call_back
+        and _is_whole(traced := bound.traced(support.calling_back(), precision))
+    ):
+        return traced
+    return bound.traced(support, precision)
+
+
+def _is_whole(traced: Traced) -> bool:
+    return all(mark.kind == FUSED for mark in traced.marks.of.values())
+
+
 def versions(
     bound: Bound, mode: str | None, fallback: str | None
 ) -> tuple[WholeFunction | PartitionedFunction, WholeFunction | PartitionedFunction]:
     """The one to check, at the highest precision, and the one to time. They are one object if equal."""
-    traced = bound.traced(Support("tpu"), HIGHEST)
+    traced = traced_for(bound, Support("tpu"), HIGHEST, mode is None and fallback is None)
     if fallback == "error":
         with as_target_errors():
             traced.refuse_fallbacks()
     checked: WholeFunction | PartitionedFunction
     as_written: WholeFunction | PartitionedFunction
-    if mode is None and all(mark.kind == FUSED for mark in traced.marks.of.values()):
+    if mode is None and _is_whole(traced):
         checked, as_written = WholeFunction(bound.program), WholeFunction(bound.as_written)
     else:
         checked, as_written = (

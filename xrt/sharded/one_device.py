@@ -8,7 +8,9 @@ from jax.sharding import Mesh
 
 from xrt.harness.user_code import UserError
 from xrt.sharded import target
-from xrt.sharded.bound import Bound, tracing
+from xrt.sharded.bound import Bound
+from xrt.sharded.call import UsersCall
+from xrt.sharded.leaves import flattened
 
 _PLAIN = (dict, list, tuple, type(None))
 
@@ -18,27 +20,23 @@ class OneDevice:
 
     def __init__(self, name: str, bound: Bound) -> None:
         self.mesh, self._bound = first_device(bound.mesh), bound
-        self._sharded = target.build(name, self.mesh)
-        own = bound.tree.children()
-        others = [jax.tree.structure(at) for at in self._sharded.inputs]
+        sharded, own = target.build(name, first_device(bound.given_mesh)), bound.tree.children()
+        others = flattened(sharded.inputs, self.mesh)[1].children()
         if len(others) != len(own):
             others = own
             for number, tree in enumerate(own):
                 _check_is_plain(number, tree)
         trees = [_chosen(number, *pair) for number, pair in enumerate(zip(own, others, strict=True))]
-        self._tree = jax.tree_util.treedef_tuple(trees)
-
-    def arguments(self, leaves: Any) -> tuple[Any, ...]:
-        return tuple(jax.tree.unflatten(self._tree, leaves))
+        types = [at.update(sharding=at.sharding.update(mesh=self.mesh)) for at in bound.call.types]
+        updated = list(bound.call.any_trace.out_info[1])
+        self.call = UsersCall(sharded.fn, jax.tree_util.treedef_tuple(trees), types, self.mesh, updated)
 
     def trace(self, precision: str | None) -> jax.stages.Traced:
-        with tracing(self.mesh, precision):
-            function = jax.jit(lambda *leaves: self._sharded.fn(*self.arguments(leaves)))
-            return function.trace(*(item.spec for item in self._bound.inputs))
+        return self.call.trace_on_held(self._bound.held_specs(self.mesh), precision)
 
 
 def first_device(mesh: Mesh) -> Mesh:
-    return Mesh(mesh.devices[(slice(1),) * len(mesh.shape)], mesh.axis_names)
+    return Mesh(mesh.devices[(slice(1),) * len(mesh.shape)], mesh.axis_names, axis_types=mesh.axis_types)
 
 
 def holds_code(tree: Any) -> bool:

@@ -8,23 +8,23 @@ from dataclasses import asdict, replace
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from xrt.graph import equations
 from xrt.harness.bench import Bench
 from xrt.runtime import shardings, unstable
 from xrt.runtime.data import Data
 from xrt.runtime.program import Program
 from xrt.runtime.shardings import Index
-from xrt.sharded import costs, flow, noise, primitives, rounding
-from xrt.sharded.bound import Bound, tracing
+from xrt.sharded import costs, flow, noise, rounding
+from xrt.sharded.bound import Bound
+from xrt.sharded.call import tracing
+from xrt.sharded.inlined import Inlined
 from xrt.sharded.noise import Noise, Spread
 from xrt.sharded.one_device import OneDevice
 from xrt.sharded.outputs import Expectation
-from xrt.sharded.perturbed import DIALS, Local, Meshes, perturbed
-from xrt.sharded.specs import Array, axes_in
+from xrt.sharded.perturbed import DIALS, perturbed
+from xrt.sharded.specs import Array, axes_in, only_partitions
 from xrt.sharded.tally import Tolerance
 from xrt.topology.meshes import prime_factors
 
@@ -33,7 +33,7 @@ def _spare(axis: str) -> str:
     return f"spare {axis}"
 
 
-class _Partitioned(Meshes):
+class _Partitioned(Inlined):
     """Runs a graph that was traced for one device on a mesh with these sides.
 
     What an axis of the full mesh has beyond its side is a spare axis, along which devices repeat each other's
@@ -45,36 +45,18 @@ class _Partitioned(Meshes):
         for (axis, size), side in zip(full.shape.items(), sides, strict=True):
             sizes |= {axis: side, _spare(axis): size // side}
         self.mesh = Mesh(full.devices.reshape(*sizes.values()), tuple(sizes))
+        self.abstract_mesh = self.mesh.abstract_mesh
 
     def sharding(self, array: Array) -> NamedSharding:
         """Puts each shard where the full mesh has it."""
         parts = (
             [at for axis in axes_in(part) for at in (axis, _spare(axis))] for part in array.spec.partitions
         )
-        return NamedSharding(self.mesh, PartitionSpec(*(tuple(part) or None for part in parts)))
+        return replace(array, spec=PartitionSpec(*(tuple(part) or None for part in parts))).on(self.mesh)
 
     def placed(self, arrays: Sequence[Any], specs: Sequence[PartitionSpec]) -> list[Any]:
-        return [jax.lax.with_sharding_constraint(*pair) for pair in zip(arrays, specs, strict=True)]
-
-    def bind(self, eqn: Any, operands: Sequence[Any], params: dict[str, Any]) -> list[Any]:
-        op = eqn.primitive.name
-        if op == "sharding_constraint":
-            return self.placed(operands, [params["sharding"].spec])
-        if op == "axis_index" or (op == "ppermute" and not params["perm"]):
-            return [jnp.zeros(var.aval.shape, var.aval.dtype) for var in eqn.outvars]
-        mapped = [axis for axis in params.get("axes", ()) if isinstance(axis, int)]
-        if op in primitives.COLLECTIVES and mapped:
-            reduce = {"pmax": jax.lax.reduce_max, "pmin": jax.lax.reduce_min}.get(op, jax.lax.reduce_sum)
-            return [reduce(operand, mapped) for operand in operands]  # Over an axis of `vmap`.
-        if op in (*primitives.COLLECTIVES, "pvary", "pcast") and len(operands) == len(eqn.outvars):
-            return [jnp.reshape(at, var.aval.shape) for at, var in zip(operands, eqn.outvars, strict=True)]
-        return equations.bind_alone(eqn.replace(params=params), operands, self.mesh.abstract_mesh)
-
-    def shard_map(
-        self, local: Local, params: dict[str, Any], dials: Sequence[Any], operands: Sequence[Any]
-    ) -> Sequence[Any]:
-        """Its specs still tell the compiler the layout that the user chose."""
-        return self.placed(local(*dials, *self.placed(operands, params["in_specs"])), params["out_specs"])
+        """The specs of a `shard_map` still tell the compiler the layout that the user chose."""
+        return list(map(jax.lax.with_sharding_constraint, arrays, map(only_partitions, specs)))
 
 
 class OtherMesh:
@@ -89,7 +71,7 @@ class OtherMesh:
             self.sides = tuple(side // min(prime_factors(side), default=1) for side in self.sides)
         whole = [
             item.array.dtype.kind in "iub"
-            or (item.values is not None and rounding.are_whole_numbers(item.values))
+            or (item.leaf.values is not None and rounding.are_whole_numbers(item.leaf.values))
             for item in bound.inputs
         ]
         self._model = rounding.model(graph, rounding.Setting(dict(full.shape), is_tpu), whole)
@@ -98,10 +80,17 @@ class OtherMesh:
         function = perturbed(graph, self._model, meshes)
 
         def partitioned(*given: Any) -> list[Any]:
-            inputs = meshes.placed(given[len(DIALS) :], [array.spec for array in arrays])
+            inputs = [
+                jax.device_put(own, jax.memory.Space.Device) if array.memory_kind else own
+                for own, array in zip(given[len(DIALS) :], arrays, strict=True)
+            ]
+            inputs = meshes.placed(inputs, [array.spec for array in arrays])
             return meshes.placed(function(*given[: len(DIALS)], *inputs), [at.spec for at in bound.outputs])
 
-        specs = [item.spec.update(sharding=meshes.sharding(item.array)) for item in bound.inputs]
+        specs = [
+            spec.update(sharding=meshes.sharding(array))
+            for spec, array in zip(bound.held_specs(full), arrays, strict=True)
+        ]
         places = list(map(meshes.sharding, bound.outputs))
         with tracing(meshes.mesh, precision):
             self.program = Program.from_function(partitioned, *DIALS, *specs, out_shardings=places)

@@ -138,7 +138,7 @@ class _Interpreter:
             is_plain = isinstance(value.aval.dtype, np.dtype)
             return np.asarray(value.constant, value.aval.dtype) if is_plain else value.constant
 
-        for node in graph.nodes:
+        for node in (node for node in graph.nodes if node.op not in equations.DEBUGGING):
             operands = list(map(read, node.inputs))
             if node.blocks:
                 results = self._opened(node, operands, values, coins.salt())

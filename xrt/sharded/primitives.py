@@ -1,10 +1,22 @@
 """JAX's primitives, by what they do to a number."""
 
-SUMMING_COLLECTIVES = ("psum", "psum_invariant", "unreduced_psum", "reduce_scatter")
+SUMMING_COLLECTIVES = (
+    "psum",
+    "psum_invariant",
+    "unreduced_psum",
+    "reduce_scatter",
+    "unreduced_reduce_scatter",
+)
 COLLECTIVES = (
     *SUMMING_COLLECTIVES,
     *("pmax", "pmin", "ppermute", "pbroadcast", "all_gather", "all_gather_invariant", "all_gather_reduced"),
     *("all_to_all", "ragged_all_to_all", "psend", "precv"),
+    *("pxor", "pbroadcast_dynamic", "pmax_scatter", "pmin_scatter", "unreduced_pmax", "unreduced_pmin"),
+)
+# These change only what a value's type says of how it varies over the mesh.
+CASTS = (
+    *("pvary", "pcast", "preduced", "vary_unreduced_cast", "reduced_vary_cast"),
+    *("vary_unreduced_cast_p", "reduced_vary_cast_p"),  # As JAX 0.10 spells them.
 )
 # These move or choose values, and make no new ones.
 MOVES = (
@@ -12,7 +24,7 @@ MOVES = (
     *("dynamic_update_slice", "concatenate", "stack", "unstack", "split", "tile", "pad", "gather", "scatter"),
     *("select_n", "clamp", "max", "min", "reduce_max", "reduce_min", "cummax", "cummin", "sort", "top_k"),
     *("reduce_window_max", "reduce_window_min", "scatter-max", "scatter-min"),
-    *("copy", "stage", "name", "stop_gradient", "optimization_barrier", "pvary", "pcast"),
+    *("copy", "stage", "name", "stop_gradient", "optimization_barrier", *CASTS),
     *("sharding_constraint", "reshard", "mesh_cast", "device_put", "layout_constraint"),
     *(op for op in COLLECTIVES if op not in SUMMING_COLLECTIVES),
 )

@@ -10,16 +10,19 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from xrt.graph import equations
 from xrt.graph.nodes import Graph
 from xrt.harness.user_code import UserError, users_code
-from xrt.runtime import unstable
+from xrt.runtime import shardings, unstable
 from xrt.sharded import costs, flow, indices, noise, rounding
-from xrt.sharded.bound import HIGHEST, Bound
+from xrt.sharded.bound import Bound
+from xrt.sharded.call import HIGHEST
+from xrt.sharded.expected import check_shapes, expected_by
+from xrt.sharded.inlined import Inlined
 from xrt.sharded.inputs.generated import Span
 from xrt.sharded.noise import Noise, Spread
 from xrt.sharded.one_device import OneDevice, first_device, holds_code
-from xrt.sharded.perturbed import Meshes, perturbed
+from xrt.sharded.perturbed import DIALS, Meshes, perturbed
+from xrt.sharded.specs import explicit_axes
 from xrt.sharded.target import NoReferenceError
 from xrt.wording import first_line
 
@@ -38,11 +41,6 @@ class Computed:
         return {at: list(map(Noise.of, self.expected, spreads)) for at, spreads in self.spreads.items()}
 
 
-class _NoMesh(Meshes):
-    def bind(self, eqn: Any, operands: Sequence[Any], params: dict[str, Any]) -> list[Any]:
-        return equations.bind_alone(eqn.replace(params=params), operands)
-
-
 class Reference:
     """The noise is that of the target on one device. With the user's own reference there may be no such
     thing, and it is that of the sharded function."""
@@ -54,7 +52,7 @@ class Reference:
     @cached_property
     def ranges(self) -> dict[int, Span]:
         """Of the generated integer inputs that index something."""
-        integers = [at for at, item in enumerate(self._bound.inputs) if item.is_generated_integer]
+        integers = [at for at, item in enumerate(self._bound.inputs) if item.leaf.may_be_an_index]
         return indices.index_ranges(self._graph(HIGHEST), integers, self._mesh.shape) if integers else {}
 
     def bytes_needed(self, precisions: int) -> int:
@@ -80,12 +78,8 @@ class Reference:
             expected = self._users(
                 [at.copy() if precisions and isinstance(at, np.ndarray) else at for at in inputs]
             )
-        if precisions or not self._own:
-            self._place(inputs)
-        if not self._own:
-            traced = self._traced  # Compiled as the hosts compile, or its tanh would saturate elsewhere.
-            with _on_one_device(), jax.set_mesh(self._mesh), users_code("fn"):
-                expected = _fetched(traced.lower().compile()(*inputs))
+        else:
+            expected = self._on_one_device(inputs)
         setting, spreads = rounding.Setting(dict(self._bound.mesh.shape), is_tpu, bool(self._own)), {}
         for precision in precisions:
             with _measuring():
@@ -95,19 +89,35 @@ class Reference:
 
     def _users(self, inputs: list[Any]) -> list[np.ndarray]:
         assert self._own is not None
-        arguments = (self._alone if holds_code(self._bound.tree) else self._bound).arguments(inputs)
-        with users_code("reference"):
-            result = self._own(*arguments)
-        return self._bound.expected(result, "reference")
+        call = self._alone.call if holds_code(self._bound.tree) else self._bound.call
+        with jax.default_matmul_precision(HIGHEST):
+            return expected_by(self._own, call.arguments(inputs), self._bound)
 
-    def _place(self, inputs: list[Any]) -> None:
+    def _on_one_device(self, inputs: list[Any]) -> list[np.ndarray]:
+        """Compiled as the hosts compile, or its tanh would saturate elsewhere."""
+        graph = self._graph(HIGHEST)
+        maps = (node.eqn.params for node in graph.walk() if node.op == "shard_map")
+        # JAX 0.10 cannot lower such a `shard_map` for one device.
+        is_inlined = any(spec.unreduced for params in maps for spec in params["out_specs"])
+        self._place(inputs, on_mesh=not is_inlined)
+        with _as_the_default(), jax.set_mesh(None if is_inlined else self._mesh), users_code("fn"):
+            if not is_inlined:
+                return _fetched(self._traced.lower().compile()(*inputs))
+            still = (np.zeros((), dial.dtype) for dial in DIALS)
+            return _fetched(jax.jit(perturbed(graph, rounding.Model({}, ()), Inlined()))(*still, *inputs))
+
+    def _place(self, inputs: list[Any], *, on_mesh: bool) -> None:
         for number, item in enumerate(self._bound.inputs):
-            place = jax.NamedSharding(self._mesh, item.array.spec if self._mesh.size > 1 else jax.P())
+            place = item.array.on(self._mesh) if on_mesh else shardings.on_device(self._mesh.devices.flat[0])
             inputs[number] = jax.block_until_ready(jax.device_put(inputs[number], place))
 
     def _spreads(self, graph: Graph, model: rounding.Model, inputs: list[Any], seed: int) -> list[Spread]:
-        needs_mesh = bool(flow.in_shard_maps(graph))
-        function = perturbed(graph, model, Meshes() if needs_mesh else _NoMesh())
+        # Explicit axes would refuse the arithmetic that is added, such as on an unreduced value.
+        needs_mesh = bool(flow.in_shard_maps(graph)) and (
+            self._mesh.size > 1 or not explicit_axes(self._mesh)
+        )
+        self._place(inputs, on_mesh=needs_mesh)
+        function = perturbed(graph, model, Meshes() if needs_mesh else Inlined())
         jitted, pairs = jax.jit(function, compiler_options=self._options), noise.pairs_for(costs.work(graph))
         with jax.set_mesh(self._mesh if needs_mesh else None):
             return noise.measure(lambda *at: _fetched(jitted(*at, *inputs)), model.is_narrowed, pairs, seed)
@@ -125,15 +135,15 @@ class Reference:
 
     @cached_property
     def _alone(self) -> OneDevice:
-        with _on_one_device() if not self._own else contextlib.nullcontext():
+        with _as_the_default() if not self._own else contextlib.nullcontext():
             return OneDevice(self._name, self._bound)
 
     @cached_property
     def _traced(self) -> jax.stages.Traced:
         alone = self._alone
-        with _on_one_device():
+        with _as_the_default():
             traced = alone.trace(HIGHEST)
-        self._bound.check_shapes(traced.out_info, _ON_ONE_DEVICE)
+        check_shapes(self._bound, alone.call.any_trace.out_info, _ON_ONE_DEVICE)
         return traced
 
     def _graph(self, precision: str | None) -> Graph:
@@ -151,7 +161,7 @@ def _fetched(outputs: Any) -> list[np.ndarray]:
 
 
 @contextlib.contextmanager
-def _on_one_device() -> Iterator[None]:
+def _as_the_default() -> Iterator[None]:
     try:
         yield
     except UserError as error:

@@ -1,23 +1,25 @@
 """Tries a target in its sandbox, on as many CPU devices as the pod has."""
 
-import math
+import contextlib
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import Mesh
 
 from xrt.harness.agreement import PROGRAM
 from xrt.harness.arrays import Block, all_of
 from xrt.harness.provenance import Provenance, recording_reads
 from xrt.runtime import unstable
 from xrt.runtime.shardings import Index, Shape, slices
+from xrt.runtime.unstable import Device
 from xrt.sharded import target
-from xrt.sharded.bound import HIGHEST, Bound, Input, probe_file
+from xrt.sharded.bound import Bound, Input, probe_file
+from xrt.sharded.call import HIGHEST
+from xrt.sharded.communication.survey import Survey, survey
 from xrt.sharded.inputs.generated import Span, generated
 from xrt.sharded.launchers import versions
 from xrt.sharded.lineage import Lineage, lineages
@@ -26,7 +28,7 @@ from xrt.sharded.other_mesh import OtherMesh
 from xrt.sharded.provenance import paths_of, provenance_of
 from xrt.sharded.reference import Computed, Reference
 from xrt.sharded.specs import Array, axes_in
-from xrt.topology.meshes import AXES
+from xrt.topology.axes import MeshAxes
 
 
 @dataclass(frozen=True)
@@ -35,9 +37,12 @@ class Description:
 
     inputs: Sequence[Array]
     outputs: Sequence[Array]
+    axes: Mapping[str, int]  # Of the mesh that their specs are about.
     paths: Mapping[str, str]  # Of the inputs that are files.
-    narrowings: Sequence[str]  # Says which inputs run in fewer bits than they were given.
-    provenance: Provenance
+    made: Sequence[str]  # The inputs that an `Init` makes.
+    device_bytes: int  # Of its inputs and outputs.
+    notes: Sequence[str]  # Of what runs otherwise than it was given.
+    provenance: Provenance | None
     fingerprint: Mapping[str, str]
     rtol: float | None
     atol: float | None
@@ -46,6 +51,7 @@ class Description:
     ranges: Mapping[int, Span]  # The length that each generated index spans, by the input's number.
     lineages: Sequence[Lineage]
     reference_bytes: Sequence[int]  # By the number of precisions whose noise is measured.
+    platform: str  # Of the devices that the reference runs on.
 
 
 @dataclass(frozen=True)
@@ -53,12 +59,12 @@ class Order:
     """For a reference."""
 
     target: str
-    mesh: Shape
+    mesh: MeshAxes
     seed: int
     is_tpu: bool
     precisions: Sequence[str | None]  # To measure the noise at.
     ranges: Mapping[int, Span]
-    files: Mapping[str, tuple[Shape, np.dtype[Any]]]  # By the input's name.
+    sent: Mapping[str, tuple[Shape, np.dtype[Any]]]  # The inputs from files and `Init`s, by name.
 
 
 @dataclass(frozen=True)
@@ -71,60 +77,69 @@ class Outline:
     fingerprint: Mapping[str, str]  # Of the inputs that it had.
 
 
-def cpu_mesh(shape: Shape) -> Mesh:
-    return Mesh(np.array(jax.devices()[: math.prod(shape)]).reshape(shape), tuple(AXES[: len(shape)]))
-
-
 class TargetServer:
-    """Its methods are the questions that it answers. It holds one reference at a time."""
+    """Its methods are the questions that it answers. It holds one reference at a time.
 
-    def __init__(self) -> None:
-        self._built: dict[tuple[str, Shape], tuple[Bound, Reference]] = {}
+    In the user's own process it is given `devices`, and no case has an id that would need a provenance.
+    """
+
+    def __init__(self, devices: Sequence[Device] = ()) -> None:
+        self._devices = devices
+        self._built: dict[tuple[str, MeshAxes], tuple[Bound, Reference]] = {}
         self._received: dict[str, np.ndarray] = {}
         self._held: tuple[Order, Computed, Outline] | None = None
         self._read: defaultdict[str, list[Path]] = defaultdict(list)  # By the target, as it is imported.
-        self._read_on: defaultdict[tuple[str, Shape], list[Path]] = defaultdict(list)  # As it is built.
+        self._read_on: defaultdict[tuple[str, MeshAxes], list[Path]] = defaultdict(list)  # As it is built.
 
     def load(self, name: str) -> None:
-        with recording_reads(self._read[name]):
+        with self._recording(self._read[name]):
             target.load(name)
 
-    def describe(self, name: str, mesh: Shape, mode: str | None, fallback: str | None) -> Description:
+    def describe(self, name: str, mesh: MeshAxes, mode: str | None, fallback: str | None) -> Description:
         self.load(name)
-        with recording_reads(read := self._read_on[name, mesh]):
+        with self._recording(read := self._read_on[name, mesh]):
             bound, reference = self._build(name, mesh)
-            checked, timed = versions(bound, mode, fallback)
+            with target.naming_the_line(bound.sharded):
+                checked, timed = versions(bound, mode, fallback)
+        with target.naming_the_line(bound.sharded):
+            # Most of the default reference's mistakes show here, without running it.
+            ranges, needs = reference.ranges, [reference.bytes_needed(noises) for noises in range(3)]
         are_sharded = [any(map(axes_in, item.array.spec.partitions)) for item in bound.inputs]
         return Description(
             [item.array for item in bound.inputs],
             bound.outputs,
+            dict(bound.mesh.shape),
             paths_of(bound),
-            narrowings=[
-                f"{item.array.name} is {item.given_dtype}, and ran as {item.array.dtype}"
-                for item in bound.inputs
-                if item.given_dtype.itemsize > item.array.dtype.itemsize
-            ],
-            provenance=provenance_of(name, bound, [*self._read[name], *read]),
+            made=[leaf.name for leaf in bound.leaves if leaf.made],
+            device_bytes=sum(bound.device_bytes()),
+            notes=list(_notes(bound)),
+            provenance=None if self._devices else provenance_of(name, bound, [*self._read[name], *read]),
             fingerprint={**bound.fingerprint, PROGRAM: checked.text},
             rtol=bound.sharded.rtol,
             atol=bound.sharded.atol,
             has_own_reference=bound.sharded.reference is not None,
             is_timed_otherwise=timed is not checked,
-            ranges=reference.ranges,
+            ranges=ranges,
             lineages=lineages(unstable.plain_jaxpr(bound.trace(HIGHEST)), are_sharded),
-            # Most of the default reference's mistakes show here, without running it.
-            reference_bytes=[reference.bytes_needed(noises) for noises in range(3)],
+            reference_bytes=needs,
+            platform=bound.mesh.devices.flat[0].platform.upper(),
         )
 
-    def other_mesh(self, name: str, mesh: Shape) -> Shape:
+    def survey(self, name: str, mesh: MeshAxes) -> Survey:
+        bound = self._build(name, mesh)[0]
+        return (
+            survey(bound.partitioned, [leaf.name for leaf in bound.leaves]) if mesh.devices > 1 else Survey()
+        )
+
+    def other_mesh(self, name: str, mesh: MeshAxes) -> Shape:
         return OtherMesh(name, self._build(name, mesh)[0], False, HIGHEST).sides
 
     def begin(self, order: Order) -> Outline | None:
-        """None unless it holds that reference already. Then it waits for the files' blocks."""
+        """None unless it holds that reference already. Then it waits for the blocks that are sent."""
         if self._held and self._held[0] == order:
             return self._held[2]
         self._held = None
-        self._received = {name: np.empty(*layout) for name, layout in order.files.items()}
+        self._received = {name: np.empty(*layout) for name, layout in order.sent.items()}
         return None
 
     def receive(self, name: str, block: Block) -> None:
@@ -133,7 +148,7 @@ class TargetServer:
             Block((0,) * whole.ndim, whole).fill(block)
 
     def compute(self, order: Order) -> Outline:
-        bound, reference = self._build(order.target, order.mesh, order.files)
+        bound, reference = self._build(order.target, order.mesh, order.sent)
         inputs = [self._whole(order, number, item) for number, item in enumerate(bound.inputs)]
         computed = reference.compute(inputs, order.seed, order.is_tpu, order.precisions)
         dtypes = [values.dtype for values in computed.expected]
@@ -149,20 +164,34 @@ class TargetServer:
         assert self._held is not None
         return np.asarray(self._held[1].spreads[precision][number].deviations[slices(box)])
 
+    def _recording(self, read: list[Path]) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext() if self._devices else recording_reads(read)
+
     def _build(
-        self, name: str, mesh: Shape, layouts: Mapping[str, tuple[Shape, np.dtype[Any]]] | None = None
+        self, name: str, axes: MeshAxes, layouts: Mapping[str, tuple[Shape, np.dtype[Any]]] | None = None
     ) -> tuple[Bound, Reference]:
         """`layouts` stand in for the files, which only the driver need see."""
-        if (name, mesh) not in self._built:
+        if (name, axes) not in self._built:
             probe = probe_file if layouts is None else lambda array, path: layouts[array]
-            bound = Bound(target.build(name, cpu_mesh(mesh)), cpu_mesh(mesh), probe)
-            self._built[name, mesh] = bound, Reference(name, bound)
-        return self._built[name, mesh]
+            sharded = target.build(name, mesh := axes.over(self._devices or jax.devices()))
+            with target.naming_the_line(sharded):
+                bound = Bound(sharded, mesh, probe)
+            self._built[name, axes] = bound, Reference(name, bound)
+        return self._built[name, axes]
 
     def _whole(self, order: Order, number: int, item: Input) -> Any:
-        shape, dtype = item.array.shape, item.array.dtype
-        if item.path:
-            return self._received.pop(item.array.name)
-        if item.values is not None:
-            return item.values.item() if item.is_weak else item.values.copy()
-        return generated(shape, dtype, all_of(shape), order.seed, number, order.ranges.get(number))
+        array, leaf = item.array, item.leaf
+        if leaf.values is None and array.name not in order.sent:
+            span = leaf.bounds or order.ranges.get(number)
+            return generated(array.shape, array.dtype, all_of(array.shape), order.seed, number, span)
+        values = self._received.pop(array.name) if leaf.values is None else leaf.values.copy()
+        return values.item() if leaf.type.weak_type and not values.ndim else values
+
+
+def _notes(bound: Bound) -> Iterator[str]:
+    for leaf in bound.leaves:
+        if leaf.narrowed_from:
+            yield f"{leaf.name} is {leaf.narrowed_from}, and ran as {leaf.type.dtype}"
+    for name, own in zip(bound.call.output_names, bound.call.output_types, strict=True):
+        if axes := sorted(own.sharding.spec.unreduced):
+            yield f"{name} is unreduced, so it was checked and timed with its sum over {', '.join(axes)}"

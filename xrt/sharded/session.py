@@ -2,14 +2,13 @@
 
 import functools
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 from jax.sharding import Mesh
 
 from xrt.harness.agreement import PROGRAM, MistakeError, RefusalError, agree, together
-from xrt.harness.arrays import LocalParts
 from xrt.harness.bench import Bench
 from xrt.harness.samples import Operation
 from xrt.harness.user_code import UserError
@@ -17,24 +16,41 @@ from xrt.runtime import shardings
 from xrt.runtime.data import Data
 from xrt.runtime.shardings import Shape
 from xrt.sharded import target
-from xrt.sharded.bound import HIGHEST, Bound, Input
+from xrt.sharded.bound import Bound, Input
+from xrt.sharded.call import HIGHEST
 from xrt.sharded.checker import Checker, Parts, Result, parts_of
+from xrt.sharded.communication.survey import Transfer
+from xrt.sharded.communication.traffic import rows_of
 from xrt.sharded.inputs.generated import Span, generated
 from xrt.sharded.launchers import versions
 from xrt.sharded.lineage import Lineage
 from xrt.sharded.other_mesh import OtherMesh
 from xrt.sharded.outputs import Expectation, Outputs
 from xrt.sharded.specs import Array
+from xrt.sharded.state import make_state
 from xrt.sharded.tally import Tolerance
+from xrt.topology.group import Group
 
 _MESH_SIZE = "If the result is meant to depend on the mesh's size, give Sharded a `reference`."
+_RANDOM = (
+    "Each shard draws its own random numbers, so one device draws others. "
+    "Give Sharded a `reference` that draws them shard by shard."
+)
+
+
+@dataclass(frozen=True)
+class Preparation:
+    """All that a host needs from the driver to bind the target."""
+
+    arrays: Sequence[Array]
+    files: Sequence[str]
 
 
 @dataclass(frozen=True)
 class Brief:
     """What the driver found out, for the hosts."""
 
-    arrays: Sequence[Array]
+    preparation: Preparation
     ranges: Mapping[int, Span]  # Of the generated inputs that index something.
     lineages: Sequence[Lineage]
     notes: Sequence[str]
@@ -45,36 +61,49 @@ class Brief:
     tolerances: Mapping[str | None, Sequence[Tolerance]] = field(default_factory=dict)
     noisy: Sequence[str | None] = ()  # The precisions whose noise counts.
     fingerprint: Mapping[str, str] = field(default_factory=dict)  # Of the inputs that the reference had.
+    transfers: Sequence[Transfer] = ()
 
 
 def noise_name(output: str, precision: str | None) -> str:
     return f"the noise of {output}{'' if precision == HIGHEST else ' as timed'}"
 
 
-def _bind(name: str, mesh: Mesh, received: Mapping[str, LocalParts]) -> Bound:
+def prepare(name: str, mesh: Mesh, bench: Bench) -> None:
+    make_state(bench, _bind(name, mesh, bench.group, bench.brief), Checker(bench, name))
+
+
+def _bind(name: str, mesh: Mesh, group: Group, drivers: Preparation) -> Bound:
+    files = {at.name: (at.shape, at.dtype) for at in drivers.arrays if at.name in drivers.files}
+
     def probe(array: str, path: str) -> tuple[Shape, np.dtype[Any]]:
-        if array not in received:
+        if array not in files:
             raise UserError(f"{array} is the file {path} here, but is no file on the driver")
-        return received[array].layout.shape, received[array].layout.dtype
+        return files[array]
 
-    return Bound(target.build(name, mesh), mesh, probe)
+    bound = together(
+        group, lambda: Bound(target.build(name, mesh), mesh, probe, (), drivers.arrays), UserError
+    )
+    agree(group, bound.fingerprint)
+    return bound
 
 
-def _check_like_the_drivers(bound: Bound, brief: Brief) -> None:
+def _check_like_the_drivers(bound: Bound, drivers: Preparation) -> None:
     own = [*(item.array for item in bound.inputs), *bound.outputs]
-    if own != list(brief.arrays):
-        here, there = ("; ".join(map(str, arrays)) for arrays in (own, brief.arrays))
+    if own != list(drivers.arrays):
+        here, there = ("; ".join(map(str, arrays)) for arrays in (own, drivers.arrays))
         raise UserError(f"the target has {here}, but on the driver it has {there}")
 
 
 def _input_parts(bound: Bound, bench: Bench, number: int, item: Input) -> Parts:
-    array, sharding = item.array, bound.sharding(item.array)
-    if item.path:
+    array, leaf, sharding = item.array, item.leaf, bound.sharding(item.array)
+    if leaf.path:
         return bench.inputs[array.name].parts
-    if item.values is not None:
-        return parts_of(item.values, sharding)
+    if leaf.made:
+        return bench.kept.pop(array.name)
+    if leaf.values is not None:
+        return parts_of(leaf.values, sharding)
     held = list(set(shardings.local_placement(array.shape, sharding).values()))
-    span = bench.brief.ranges.get(number)
+    span = leaf.bounds or bench.brief.ranges.get(number)
     make = functools.partial(generated, array.shape, array.dtype, seed=bench.seed, number=number, span=span)
     return dict(zip(held, bench.at_once(make, held), strict=True))
 
@@ -85,18 +114,20 @@ class Session:
     def __init__(self, name: str, mesh: Mesh, bench: Bench, mode: str | None, fallback: str | None) -> None:
         self._name, self._bench, group = name, bench, bench.group
         self._brief: Brief = bench.brief
-        self._bound = bound = together(group, lambda: _bind(name, mesh, bench.inputs), UserError)
+        self._bound = bound = _bind(name, mesh, group, self._brief.preparation)
         self._checked, self._timed = together(group, lambda: versions(bound, mode, fallback), UserError)
-        agree(group, bound.fingerprint)
         # A host that differs from the others is named before all are blamed.
         agree(group, {PROGRAM: self._checked.text})
-        together(group, lambda: _check_like_the_drivers(bound, self._brief), UserError)
+        together(group, lambda: _check_like_the_drivers(bound, self._brief.preparation), UserError)
         self._checker = Checker(bench, name)
         self._outputs = Outputs(bench, self._checker, bound, self._brief.lineages, self._brief.reference)
         self._inputs: list[Result] = []
         self._standards: list[Expectation] = []
         for note in self._brief.notes:
             bench.ran(note)
+        if bench.is_first_host:
+            numbers = np.array([group.ordinals[device] for device in mesh.devices.flat])
+            bench.collectives[:] = rows_of(self._brief.transfers, numbers, group.wiring)
 
     def check(self) -> bool:
         """Returns whether the function was launched."""
@@ -124,14 +155,14 @@ class Session:
                 return
             self._outputs.judge(self._results(self._launch()), self._standards, is_timed=True)
 
-        def launch() -> Data:
-            outputs.extend(self._launch())
+        def launch(inputs: Sequence[Data]) -> Data:
+            outputs.extend(self._launcher(inputs))
             return outputs[0]  # A device has all its outputs at once.
 
         work, unit = self._bound.sharded.work, self._bound.sharded.work_unit
         operation = Operation("function", None, work and float(work), unit if work else None, collective=True)
         for run, _ in enumerate(bench.rounds(), start=2):
-            bench.time_steps(operation, launch)
+            bench.time_steps(operation, functools.partial(launch, self._fresh_inputs()))
             self._checker.verify_repeat(self._results(outputs), run)
             outputs.clear()
 
@@ -150,7 +181,7 @@ class Session:
             ]
             return True
         build = functools.partial(OtherMesh, self._name, bound, bench.group.wiring.is_tpu, precision)
-        other, inputs = together(bench.group, build, UserError), [given.data for given in self._inputs]
+        other, inputs = together(bench.group, build, UserError), self._fresh_inputs()
         try:
             self._standards = other.standards(bench, inputs, tolerances, has_noise, self._standards)
         except RefusalError as error:
@@ -169,11 +200,26 @@ class Session:
                 if is_all_wrong:
                     raise MistakeError(f"{differs}, and so in its result; seed your random numbers")
                 bench.ran(differs)
-        if is_all_wrong and not self._bound.sharded.reference and not any(row["sources"] for row in wrong):
+        if self._bound.sharded.reference:
+            return
+        lineages = dict(zip((array.name for array in self._bound.outputs), self._brief.lineages, strict=True))
+        if any(lineages[row["leaf"]].draws_by_shard for row in wrong):
+            bench.ran(_RANDOM)
+        elif is_all_wrong and not any(row["sources"] for row in wrong):
             bench.ran(_MESH_SIZE)
 
     def _launch(self) -> list[Data]:
-        return self._launcher([given.data for given in self._inputs])
+        return self._launcher(self._fresh_inputs())
+
+    def _fresh_inputs(self) -> list[Data]:
+        """What was donated is uploaded again, so the devices never hold the state twice."""
+        for number, given in enumerate(self._inputs):
+            if given.data.state != "live" and given.expected is not None:
+                again = self._checker.place(given.expected, given.data.shape, given.data.sharding)
+                self._inputs[number] = replace(given, data=again)
+        inputs = [given.data for given in self._inputs]
+        self._bench.client.wait(inputs)
+        return inputs
 
     def _results(self, outputs: Sequence[Data]) -> list[Result]:
         return [

@@ -1,25 +1,30 @@
-"""Matches the user's PartitionSpecs to their arrays, and checks them against the mesh."""
+"""Matches the user's specs and shardings to their arrays, and checks them against the mesh."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import Mesh, PartitionSpec
+from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
 
 from xrt.harness.user_code import UserError
 from xrt.runtime.data import written
 from xrt.runtime.shardings import Shape
 
+Place = PartitionSpec | NamedSharding | None
+
 
 @dataclass(frozen=True)
 class Array:
+    """As a handle holds it."""
+
     name: str
     shape: Shape
     dtype: np.dtype[Any]
     spec: PartitionSpec
+    memory_kind: str | None = None  # Unless it is in the devices' own memory.
 
     @property
     def size(self) -> int:
@@ -34,8 +39,16 @@ class Array:
             sides[at] for part in self.spec.partitions for at in axes_in(part)
         )
 
+    def on(self, mesh: Mesh) -> NamedSharding:
+        return NamedSharding(mesh, self.spec, memory_kind=self.memory_kind)
+
     def __str__(self) -> str:
-        return f"{self.name}: {written(self.shape, self.dtype)} as {self.spec}"
+        memory = f" in {self.memory_kind} memory" if self.memory_kind else ""
+        return f"{self.name}: {written(self.shape, self.dtype)} as {self.spec}{memory}"
+
+
+def leaf_name(role: str, path: Sequence[Any]) -> str:
+    return f"{role} {jax.tree_util.keystr(tuple(path), simple=True, separator='.')}".strip()
 
 
 def axes_in(part: Any) -> tuple[str, ...]:
@@ -43,49 +56,90 @@ def axes_in(part: Any) -> tuple[str, ...]:
     return () if part is None else part if isinstance(part, tuple) else (part,)
 
 
-def check_spec(array: Array, mesh: Mesh) -> None:
-    shape, parts = list(array.shape), array.spec.partitions
-    if len(parts) > len(shape):
-        raise UserError(f"{array.name} has shape {shape}, too few dimensions for {array.spec}")
-    axes = list(map(axes_in, parts))
-    used = [axis for each in axes for axis in each]
+def only_partitions(spec: PartitionSpec) -> PartitionSpec:
+    return PartitionSpec(*spec.partitions)
+
+
+def checked(name: str, shape: Shape, place: Place, mesh: Mesh) -> NamedSharding:
+    """On `mesh`, which must be like the sharding's own. No place stands for a replicated array."""
+    spec = place.spec if isinstance(place, NamedSharding) else PartitionSpec() if place is None else place
+    if len(spec.partitions) > len(shape):
+        raise UserError(f"{name} has shape {list(shape)}, too few dimensions for {spec}")
+    if PartitionSpec.UNCONSTRAINED in spec.partitions:
+        raise UserError(f"{name} has {spec}, which does not say what each device holds")
+    axes = list(map(axes_in, spec.partitions))
+    used = [*(axis for each in axes for axis in each), *spec.unreduced, *spec.reduced]
     for axis in used:
         if axis not in mesh.shape:
             raise UserError(
-                f"{array.name} has {array.spec}, but the mesh {dict(mesh.shape)} has no axis {axis!r}. "
-                "The stage's `mesh`, such as 2x-1, gives it more."
+                f"{name} has {spec}, but the mesh {dict(mesh.shape)} has no axis {axis!r}. "
+                f"The stage's `mesh` names the axes, as in {{{axis}: -1}}."
             )
         if used.count(axis) > 1:
-            raise UserError(f"{array.name} has {array.spec}, which uses the axis {axis!r} twice")
+            raise UserError(f"{name} has {spec}, which uses the axis {axis!r} twice")
     for dimension, each in enumerate(axes):
         if shape[dimension] % (shards := math.prod(mesh.shape[axis] for axis in each)):
             raise UserError(
-                f"{array.name} has shape {shape}, and {array.spec} on the mesh {dict(mesh.shape)} cuts "
+                f"{name} has shape {list(shape)}, and {spec} on the mesh {dict(mesh.shape)} cuts "
                 f"dimension {dimension} into {shards}, which does not divide {shape[dimension]}"
             )
+    if not {*spec.unreduced, *spec.reduced} <= set(explicit_axes(mesh)):
+        raise UserError(
+            f"{name} has {spec}, which needs explicit axes; give the stage `axis_types: explicit`"
+        )
+    return NamedSharding(mesh, spec, memory_kind=memory_kind_of(place))
 
 
-def flat_specs(name: str, given: Any, tree: Any, of: str) -> list[PartitionSpec]:
-    """One for each leaf. None stands for a replicated array."""
+def memory_kind_of(place: Place) -> str | None:
+    return place.memory_kind if isinstance(place, NamedSharding) and place.memory_kind != "device" else None
 
-    def is_spec(item: object) -> bool:
-        return item is None or isinstance(item, PartitionSpec)
 
-    def as_spec(item: object) -> PartitionSpec:
-        if not is_spec(item):
-            raise UserError(f"{name} must hold PartitionSpecs, such as P('x'); found {item!r}")
-        return item if isinstance(item, PartitionSpec) else PartitionSpec()
+def explicit_axes(mesh: Mesh) -> list[str]:
+    return [name for name, kind in zip(mesh.shape, mesh.axis_types, strict=True) if kind == AxisType.Explicit]
 
-    prefix_tree: Any
-    prefix, prefix_tree = jax.tree.flatten(as_tuple(given), is_leaf=is_spec)
-    specs = list(map(as_spec, prefix))
-    try:
-        subtrees = prefix_tree.flatten_up_to(jax.tree.unflatten(tree, range(tree.num_leaves)))
-    except ValueError:
-        have, want = (jax.tree.unflatten(at, [...] * at.num_leaves) for at in (prefix_tree, tree))
-        forms = f"{name} has the form {have}, but the {of} have the form {want}"
-        raise UserError(forms.replace("Ellipsis", "*")) from None
-    return [spec for spec, subtree in zip(specs, subtrees, strict=True) for _ in jax.tree.leaves(subtree)]
+
+def mesh_of(places: Iterable[Any], given: Mesh) -> Mesh:
+    """That of the user's shardings, who may have given the stage's devices other axes."""
+    meshes: dict[Mesh, None] = {}
+    for own in dict.fromkeys(place.mesh for place in places if isinstance(place, NamedSharding)):
+        is_abstract = isinstance(own, AbstractMesh) and own.size == given.size
+        if not is_abstract and not (isinstance(own, Mesh) and [*own.devices.flat] == [*given.devices.flat]):
+            raise UserError(
+                f"a sharding is on a mesh {dict(own.shape)} with other devices than the target was given, or "
+                "in another order. Use that mesh, or one made of `mesh.devices.reshape(...)`"
+            )
+        meshes[Mesh(given.devices.reshape(own.axis_sizes), own.axis_names, axis_types=own.axis_types)] = None
+    if len(meshes) > 1:
+        raise UserError(f"the shardings are on {' and on '.join(map(str, meshes))}; give them one mesh")
+    return next(iter(meshes), given)
+
+
+def flat_places(name: str, given: Any, tree: Any, of: str) -> list[Place]:
+    """One for each leaf. Static fields are not compared, since an `Init` makes its own each time."""
+    prefix, whole = as_tuple(given), jax.tree.unflatten(tree, range(tree.num_leaves))
+
+    def matched(own: Any, node: Any) -> Iterator[Place]:
+        if isinstance(own, Place):
+            yield from [own] * len(jax.tree.leaves(node))
+            return
+        if jax.tree_util.all_leaves([own]):
+            raise UserError(
+                f"{name} must hold PartitionSpecs, such as P('x'), or NamedShardings; found {own!r}"
+            )
+        ours, theirs = _children(own), _children(node)
+        if list(ours) != list(theirs):
+            trees = jax.tree.structure(prefix, is_leaf=lambda at: isinstance(at, Place)), tree
+            have, want = (jax.tree.unflatten(at, [...] * at.num_leaves) for at in trees)
+            forms = f"{name} has the form {have}, but the {of} have the form {want}"
+            raise UserError(forms.replace("Ellipsis", "*"))
+        for key, child in ours.items():
+            yield from matched(child, theirs[key])
+
+    return list(matched(prefix, as_tuple(whole)))
+
+
+def _children(node: Any) -> dict[Any, Any]:
+    return dict(jax.tree.leaves_with_path(node, is_leaf=lambda at: at is not node))
 
 
 def as_tuple(tree: Any) -> Any:

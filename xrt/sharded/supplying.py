@@ -13,42 +13,36 @@ from xrt.harness.arrays import Block, GlobalArray, HostHelp, Layout, Supply, ori
 from xrt.harness.sandbox import SandboxError, Sandboxes
 from xrt.harness.user_code import UserError
 from xrt.runtime.shardings import Index, Shape
-from xrt.sharded.bound import HIGHEST
+from xrt.sharded.call import HIGHEST
 from xrt.sharded.inputs.blocks import BLOCK_BYTES, boxes
 from xrt.sharded.inputs.dtypes import is_inexact
 from xrt.sharded.inputs.files import read_blocks
 from xrt.sharded.noise import Noise
 from xrt.sharded.server import Description, Order, Outline, TargetServer
-from xrt.sharded.session import Brief, noise_name
+from xrt.sharded.session import Brief, Preparation, noise_name
 from xrt.sharded.specs import Array
 from xrt.sharded.tally import Tolerance
 from xrt.sharded.target import NoReferenceError
+from xrt.topology.axes import MeshAxes
 
 DRIVER_BYTES = 2**30  # The most that a reference may take beside the driver, whose node may be small.
 
 
 class Supplier:
     def __init__(
-        self,
-        target: str,
-        mesh: str,
-        sides: Shape,
-        described: Description,
-        is_tpu: bool,
-        is_timed: bool,
-        seed: int,
+        self, target: str, mesh: MeshAxes, described: Description, is_tpu: bool, is_timed: bool, seed: int
     ) -> None:
-        self._mesh, self._described = mesh, described
+        self._described = described
         is_lower = is_tpu and is_timed and described.is_timed_otherwise
         self._judged: list[str | None] = [HIGHEST, None] if is_lower else [HIGHEST]
         has_tolerance = described.rtol is not None or described.atol is not None
-        noisy = self._judged[has_tolerance:]
-        files = {at.name: (at.shape, at.dtype) for at in described.inputs if at.name in described.paths}
-        self._order = Order(target, sides, seed, is_tpu, noisy, described.ranges, files)
+        noisy, names = self._judged[has_tolerance:], {*described.paths, *described.made}
+        sent = {at.name: (at.shape, at.dtype) for at in described.inputs if at.name in names}
+        self._order = Order(target, mesh, seed, is_tpu, noisy, described.ranges, sent)
         self._files = {
             at.name: self._global(at, functools.partial(read_blocks, described.paths[at.name], at.dtype))
             for at in described.inputs
-            if at.name in files
+            if at.name in described.paths
         }
 
     def supply(self, sandboxes: Sandboxes, host: HostHelp, limit: int | None) -> Supply:
@@ -58,9 +52,9 @@ class Supplier:
         room = host.free_bytes if limit is None else min(limit, host.free_bytes)
         try:
             if needed <= min(DRIVER_BYTES, math.inf if limit is None else limit):
-                return self._computed(self._asking(sandboxes.ask), "")
+                return self._computed(self._asking(sandboxes.ask), host, "")
             if needed <= room:
-                return self._computed(self._asking(host.ask), f" on host {host.number}")
+                return self._computed(self._asking(host.ask), host, f" on host {host.number}")
             has = "reference_limit is" if room == limit else f"host {host.number} has"
             shortage = f"takes {format_size(needed)}, and {has} {format_size(max(room, 0))}"
             return self._on_other_mesh(self._asking(sandboxes.ask), shortage, host.pod_bytes / needed)
@@ -69,14 +63,14 @@ class Supplier:
             return Supply(unread, self._brief(why_no_reference=str(error)), described.fingerprint)
 
     def _asking(self, ask: Callable[..., Any]) -> Callable[..., Any]:
-        return functools.partial(ask, TargetServer, self._order.target, math.prod(self._order.mesh))
+        return functools.partial(ask, TargetServer, self._order.target, self._order.mesh.devices)
 
-    def _computed(self, ask: Callable[..., Any], where: str) -> Supply:
+    def _computed(self, ask: Callable[..., Any], host: HostHelp, where: str) -> Supply:
         described, order, arrays = self._described, self._order, dict(self._files)
         outline: Outline | None = ask("begin", order)
         if outline is None:
-            for name, file in self._files.items():
-                for block in file.blocks():
+            for name in order.sent:
+                for block in self._files[name].blocks() if name in self._files else host.kept(name):
                     ask("receive", name, block)
             outline = ask("compute", order)
 
@@ -92,7 +86,11 @@ class Supplier:
                 arrays[noise_name(array.name, precision)] = fetched(
                     array, outline.noise_dtypes[number], "deviations", precision, number
                 )
-        what = "your reference" if described.has_own_reference else "the target on one CPU device"
+        what = (
+            "your reference"
+            if described.has_own_reference
+            else f"the target on one {described.platform} device"
+        )
         tolerances = {at: self._tolerances(outline.noises.get(at)) for at in self._judged}
         brief = self._brief(
             reference=f"{what}{where}", tolerances=tolerances, fingerprint=outline.fingerprint
@@ -108,7 +106,7 @@ class Supplier:
                 "or leave `reference` out, since the pod can compute the default one"
             )
         shortage = f"the target on one device {shortage}"
-        if math.prod(order.mesh) == 1:
+        if order.mesh.devices == 1:
             raise NoReferenceError(f"{shortage}; check a smaller size")
         try:
             sides = ask("other_mesh", order.target, order.mesh)
@@ -117,7 +115,7 @@ class Supplier:
                 f"{shortage}, and cannot be partitioned; check a smaller size. {error}"
             ) from None
         # A TPU's compiler refuses what its devices cannot hold. CPU devices draw on the hosts' memory.
-        if fits < (1 if order.is_tpu else math.prod(order.mesh) / math.prod(sides)):
+        if fits < (1 if order.is_tpu else order.mesh.devices / math.prod(sides)):
             raise NoReferenceError(
                 f"{shortage}, and all hosts together have too little; check a smaller size"
             )
@@ -144,13 +142,17 @@ class Supplier:
             f"{described.inputs[number].name} is an index, so it was generated {span}"
             for number, span in described.ranges.items()
         ]
-        arrays, notes = [*described.inputs, *described.outputs], [*described.narrowings, *spans]
-        return Brief(
-            arrays, described.ranges, described.lineages, notes, noisy=self._order.precisions, **fields
-        )
+        known = preparation_of(described), described.ranges, described.lineages, [*described.notes, *spans]
+        return Brief(*known, noisy=self._order.precisions, **fields)
 
     def _global(self, array: Array, blocks: Callable[[], Any]) -> GlobalArray:
-        return GlobalArray(Layout(array.shape, array.dtype, self._mesh, array.spec), blocks)
+        return GlobalArray(
+            Layout(array.shape, array.dtype, self._order.mesh, array.spec, self._described.axes), blocks
+        )
+
+
+def preparation_of(described: Description) -> Preparation:
+    return Preparation([*described.inputs, *described.outputs], list(described.paths))
 
 
 def _blocks(shape: Shape, dtype: np.dtype[Any], fetch: Callable[[Index], np.ndarray]) -> Iterator[Block]:

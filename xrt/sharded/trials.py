@@ -16,6 +16,7 @@ from xrt.runtime.program import Program
 from xrt.sharded.bits import raw
 from xrt.sharded.bound import Bound
 from xrt.sharded.checker import Checker, Result, parts_of
+from xrt.sharded.expected import expected_by
 
 Place = Callable[[Checker, np.ndarray, Sharding], Data]
 
@@ -46,9 +47,9 @@ class Computation:
 
     def run(self, bench: Bench, checker: Checker) -> None:
         bound, sharded = self.bound, self.bound.sharded
-        values = [item.values for item in bound.inputs]
+        values = [leaf.values for leaf in bound.leaves]
         assert sharded.reference is not None
-        expected = bound.expected(sharded.reference(*bound.arguments(values)), "the reference")
+        expected = expected_by(sharded.reference, bound.call.arguments(values), bound)
         agree(bench.group, bound.fingerprint)
         executable = bench.compile_where_held(bound.program)
         inputs = [] if executable is None else self._placed(checker)
@@ -71,10 +72,10 @@ class Computation:
     def _placed(self, checker: Checker) -> list[Result]:
         placed = []
         for item in self.bound.inputs:
-            assert item.values is not None
+            assert item.leaf.values is not None
             sharding = self.bound.sharding(item.array)
-            data = self.place(checker, item.values, sharding)
-            placed.append(Result(item.array.name, data, parts_of(item.values, sharding)))
+            data = self.place(checker, item.leaf.values, sharding)
+            placed.append(Result(item.array.name, data, parts_of(item.leaf.values, sharding)))
         return placed
 
 

@@ -4,16 +4,21 @@ from dataclasses import replace
 from typing import Self
 
 from xrt import param
+from xrt.config import values
 from xrt.graph.tracing import FALLBACKS, MODES
 from xrt.harness.user_code import target_text
-from xrt.sharded.stage import ONE_AXIS, TargetStage, UsersTarget
-from xrt.topology import meshes
+from xrt.sharded.stage import TargetStage, UsersTarget
+from xrt.topology import axes
 
 
 def _required_target(value: object) -> str:
     if value is None:
         raise ValueError("give the function to run, such as my_module:build")
     return target_text(value)
+
+
+def _limit(value: object) -> int | None:
+    return None if value is None else 0 if values.number(value) == 0 else values.size(value)
 
 
 class Function(TargetStage):
@@ -25,7 +30,25 @@ class Function(TargetStage):
         label="always",
         about="MODULE:FUNCTION, which takes a mesh and returns xrt.Sharded",
     )
-    mesh: str = param(ONE_AXIS, parse=meshes.mesh_text, about="such as 2x4 or 2x-1; its axes are x, y, z...")
+    mesh: str = param(
+        axes.ONE_AXIS,
+        parse=axes.mesh_text,
+        takes_mapping=True,
+        label="value",
+        about="such as {data: -1, model: 2}, or 2x4 for the axes x and y",
+    )
+    axis_types: str | None = param(
+        None,
+        parse=axes.axis_types_text,
+        takes_mapping=True,
+        about="auto, explicit, or one of them for each axis",
+    )
+    across_slices: str | None = param(
+        None, about="the axis that crosses slices; by default the first that can"
+    )
+    communication_limit: int | None = param(
+        None, parse=_limit, unit="bytes", load="fixed", about="fails a call whose collectives add up to more"
+    )
     reference_limit: int | None = param(
         None, unit="bytes", load="fixed", about="a reference that takes more memory is computed on the pod"
     )
@@ -35,9 +58,13 @@ class Function(TargetStage):
 
     @property
     def own(self) -> UsersTarget:
-        return UsersTarget(self.target, self.mesh, self.reference_limit, self.mode, self.fallback)
+        mesh = axes.MeshAxes.of(self.mesh, self.axis_types, self.across_slices)
+        return UsersTarget(
+            self.target, mesh, self.reference_limit, self.mode, self.fallback, self.communication_limit
+        )
 
     def settle(self) -> Self:
+        axes.MeshAxes.of(self.mesh, self.axis_types, self.across_slices)
         return replace(
             self,
             fallback=None if self.fallback == "host" else self.fallback,

@@ -55,7 +55,7 @@ class Arrangement:
         return math.prod(self.shape[AXES.index(axis)] for axis in self.axes)
 
     def mesh(self, group: Group) -> Mesh:
-        grid = _by_host(group) if self.by_host else _by_topology(group, self.shape)
+        grid = _by_host(group) if self.by_host else by_topology(group, self.shape)
         return Mesh(grid, tuple(AXES[: len(self.shape)]))
 
     def groups(self, mesh: Mesh) -> list[list[Device]]:
@@ -86,15 +86,19 @@ def of_scope(scope: str, size: GroupSize) -> Arrangement:
 
 
 def of_mesh(mesh: str, axes: str, size: GroupSize) -> Arrangement:
-    sides = values.sides_of(mesh)
+    return Arrangement(fitted(values.sides_of(mesh), size, mesh), tuple(axes))
+
+
+def fitted(sides: Sequence[int], size: GroupSize, written: str) -> tuple[int, ...]:
+    """With the size that is -1 filled in."""
     given = abs(math.prod(sides))
     shape = tuple(size.devices // given if side == _REST else side for side in sides)
     if math.prod(shape) != size.devices:
         raise ValueError(
-            f"the mesh {mesh} does not match the {plural(size.devices, 'device')} of "
+            f"the mesh {written} does not match the {plural(size.devices, 'device')} of "
             f"{plural(size.hosts, 'host')}. These do: {_valid_meshes(size.devices)}. One size may be -1."
         )
-    return Arrangement(shape, tuple(axes))
+    return shape
 
 
 def laid_out(mesh: str, group: Group) -> Mesh:
@@ -112,12 +116,12 @@ def _valid_meshes(devices: int) -> str:
     return ", ".join(meshes[:_EXAMPLES]) + (", and so on" if len(meshes) > _EXAMPLES else "")
 
 
-def _by_topology(group: Group, shape: tuple[int, ...]) -> np.ndarray:
-    """Slices go on the first axes that they divide, so that the later ones stay on ICI."""
+def by_topology(group: Group, shape: tuple[int, ...], crossing: int | None = None) -> np.ndarray:
+    """Slices go on the axis `crossing`, or else on the first that they divide. The others stay on ICI."""
     slices = _split(group, lambda device: group.site(device).slice)
     outer, left = [], len(slices)
-    for side in shape:
-        outer.append(math.gcd(side, left))
+    for axis, side in enumerate(shape):
+        outer.append(math.gcd(side, left) if crossing in (None, axis) else 1)
         left //= outer[-1]
     inner = [side // factor for side, factor in zip(shape, outer, strict=True)]
     blocks = np.array([_wired(devices, inner) for devices in slices]).reshape(*outer, *inner)

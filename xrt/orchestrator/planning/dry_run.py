@@ -80,12 +80,15 @@ class _AssumedResult:
     def cases(self) -> NoReturn:
         raise _UnknowableError(_READS)
 
-    timings = checks = outputs = cases
+    timings = checks = outputs = collectives = cases
 
 
-def cases_ahead(planner: Planner, pipeline: Pipeline, pod: PodShape) -> list[PlannedCase]:
+def cases_ahead(planner: Planner, pipeline: Pipeline, pod: PodShape | None) -> list[PlannedCase]:
     """What a run stores as pending. Its pipeline may have effects, so only `plan_ahead` is ever tried."""
-    flow = DryRun(planner, pod)
-    if pipeline.plan_ahead:
-        flow.follow(pipeline.plan_ahead)
-    return [*flow.learnt.values(), *(case for cases in flow.unreached().values() for case in cases)]
+    with planner.checking_users_code(pod):
+        if pod is None:
+            return []
+        flow = DryRun(planner, pod)
+        if pipeline.plan_ahead:
+            flow.follow(pipeline.plan_ahead)
+        return [*flow.learnt.values(), *(case for cases in flow.unreached().values() for case in cases)]

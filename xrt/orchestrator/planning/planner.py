@@ -1,8 +1,9 @@
 """Turns what a pipeline asks for into cases that suit the pod. Each is made once."""
 
+import contextlib
 import functools
 import json
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass, replace
 from typing import Any, TypeVar
 
@@ -64,7 +65,7 @@ def kind_on_driver(sandboxes: Sandboxes, kind: str) -> type[Stage]:
 
 
 class Planner:
-    """Making one finds every mistake in the config's stages that does not depend on the pod.
+    """Making one finds every mistake in the stages' parameters that does not depend on the pod.
 
     `for_any_pod` lets an imported case that was written for another pod pass.
     """
@@ -74,14 +75,45 @@ class Planner:
             raise InputError(f"stages: there is nothing to run. Add one of: {', '.join(KINDS)}.")
         self.config, self.sandboxes, self._for_any_pod = config, sandboxes, for_any_pod
         self._load = functools.cache(functools.partial(kind_on_driver, sandboxes))
-        self.configured = self._expanded(list(config.stages), {})
+        self.configured = expand(config, list(config.stages), {}, self._load)
         self._sweeps = {repr((name, {})): sweep for name, sweep in self.configured.items()}
         self._cases: dict[object, list[PlannedCase]] = {}
 
     def sweep(self, name: str, /, **params: Any) -> ExpandedStage:
         if (key := repr((name, params))) not in self._sweeps:
-            self._sweeps[key] = self._expanded([name], params)[name]
+            sweep = expand(self.config, [name], params, self._load)[name]
+            for stage in sweep.stages:
+                _ask(name, stage.import_users_code, self.sandboxes)
+            self._sweeps[key] = sweep
         return self._sweeps[key]
+
+    @contextlib.contextmanager
+    def checking_users_code(self, pod: PodShape | None) -> Iterator[None]:
+        """Imports it. Once a stage proves bad, here or within, every other is tried too, so that the user
+        can mend them all at once.
+        """
+        try:
+            for name, sweep in self.configured.items():
+                for stage in sweep.stages:
+                    _ask(name, stage.import_users_code, self.sandboxes)
+            yield
+        except InputError as first:
+            if not str(first).startswith("stages."):
+                raise
+            others = [at for at in dict.fromkeys(self._mistakes(pod)) if not str(first).startswith(at)]
+            raise InputError("\n\n".join([str(first), *others])) from None
+
+    def _mistakes(self, pod: PodShape | None) -> Iterator[str]:
+        for name, sweep in self.configured.items():
+            # One for each target, since its other cases would mostly say the same.
+            targets = {at.users_target(): at for at in reversed(sweep.stages)}
+            for stage in (stage for target, stage in reversed(targets.items()) if target):
+                try:
+                    _ask(name, stage.import_users_code, self.sandboxes)
+                    if pod:
+                        _ask(name, stage.assess, pod.size(pod.hosts), self.sandboxes)
+                except InputError as error:
+                    yield str(error)
 
     def cases(
         self, pod: PodShape, name: str, /, hosts: Any = None, repeat: int = 0, scaling: Any = None, **own: Any
@@ -110,13 +142,6 @@ class Planner:
             except InputError as error:
                 raise InputError(f"scaling.hosts: {error}") from None
         return sorted(set(counts), reverse=True)
-
-    def _expanded(self, names: list[str], overrides: Mapping[str, Any]) -> dict[str, ExpandedStage]:
-        found = expand(self.config, names, overrides, self._load)
-        for name, sweep in found.items():
-            for stage in sweep.stages:
-                _ask(name, stage.import_users_code, self.sandboxes)
-        return found
 
     def _planned(
         self, name: str, kind: str, given: Stage, size: GroupSize, repeat: int, scaling: str | None

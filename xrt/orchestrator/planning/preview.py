@@ -42,10 +42,12 @@ def _describe(
     pod = known_shape(given, shape, hosts) or PodShape.of_cpus(hosts, given.devices_per_host, given.slices)
     flow = DryRun(planner, pod)
     try:
-        flow.follow(pipeline.plan_ahead or pipeline.run)
-        unreached = [f"Not planned: {', '.join(names)}."] if (names := flow.unreached()) else []
+        with planner.checking_users_code(pod):
+            flow.follow(pipeline.plan_ahead or pipeline.run)
+            unreached = [f"Not planned: {', '.join(names)}."] if (names := flow.unreached()) else []
     except InputError as error:
-        hint = " That pod is assumed: set pod.hosts, or pod.accelerator and pod.topology."
+        gap = "\n" if "\n" in str(error) else " "
+        hint = f"{gap}That pod is assumed: set pod.hosts, or pod.accelerator and pod.topology."
         raise InputError(
             f"{error}{hint if is_assumed and not str(error).startswith('pipeline') else ''}"
         ) from None

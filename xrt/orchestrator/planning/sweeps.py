@@ -89,7 +89,8 @@ def _products(config: Config, key: str, kind: type[Stage], given: dict[str, Any]
             if name not in declared:
                 raise InputError(f"{key}: {unknown('parameter', name, [*declared, 'kind', 'cases'])}")
         return {
-            name: sweeps.expand(f"{key}.{name}", declared[name].parsed, at) for name, at in parameters.items()
+            name: sweeps.expand(f"{key}.{name}", declared[name].parsed, at, declared[name].takes_mapping)
+            for name, at in parameters.items()
         }
 
     def without_nulls(parameters: Mapping[str, Any]) -> dict[str, Any]:

@@ -9,9 +9,9 @@ from xrt.harness.parameters import When
 from xrt.harness.stage import Planned
 from xrt.harness.user_code import target_text
 from xrt.sharded.checker import Checker
-from xrt.sharded.stage import ONE_AXIS, TargetStage, UsersTarget
+from xrt.sharded.stage import TargetStage, UsersTarget
 from xrt.stages.spmd.checks import CHECKS, TAGS
-from xrt.topology import meshes
+from xrt.topology import axes
 from xrt.topology.group import Group
 from xrt.wording import unknown
 
@@ -44,7 +44,8 @@ class Spmd(TargetStage):
     )
     mesh: str | None = param(
         None,
-        parse=values.optional(meshes.mesh_text),
+        parse=values.optional(axes.mesh_text),
+        takes_mapping=True,
         about="for your own checks, such as 2x-1",
         when=When("to your own checks", lambda stage: stage.own),
     )
@@ -52,7 +53,11 @@ class Spmd(TargetStage):
 
     @property
     def own(self) -> UsersTarget | None:
-        return None if self.check in CHECKS else UsersTarget(self.check, self.mesh or ONE_AXIS)
+        return (
+            None
+            if self.check in CHECKS
+            else UsersTarget(self.check, axes.MeshAxes.of(self.mesh or axes.ONE_AXIS))
+        )
 
     @classmethod
     def appendix(cls) -> list[list[str]]:

@@ -1,0 +1,144 @@
+"""Calls the user's function on flat arrays. The client's handles hold a key as its bits, and int4 as int8."""
+
+import contextlib
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend.core import jaxpr_as_fun
+from jax.sharding import Mesh, NamedSharding
+
+from xrt.graph import crossing
+from xrt.harness.user_code import UserError, users_code
+from xrt.runtime.errors import ArgumentError
+from xrt.sharded.specs import leaf_name, only_partitions
+
+HIGHEST = "highest"
+SEED = jax.ShapeDtypeStruct((), np.uint32)
+
+
+@contextlib.contextmanager
+def as_target_errors() -> Iterator[None]:
+    try:
+        yield
+    except ArgumentError as error:
+        raise UserError(f"fn cannot be run: {error}") from None
+
+
+@contextlib.contextmanager
+def tracing(mesh: Mesh, precision: str | None, what: str = "fn") -> Iterator[None]:
+    with (
+        jax.sharding.use_abstract_mesh(mesh.abstract_mesh),
+        jax.default_matmul_precision(precision or jax.config.values["jax_default_matmul_precision"]),
+        users_code(f"tracing {what}"),
+        as_target_errors(),
+    ):
+        yield
+
+
+class UsersCall:
+    """It gives the function's result, and the arrays that the function has put into its arguments, as an NNX
+    step does. `updated` names those, where another call has found them already.
+    """
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        tree: Any,
+        types: Sequence[jax.ShapeDtypeStruct],
+        mesh: Mesh,
+        updated: Collection[str] | None = None,
+        what: str = "fn",
+    ) -> None:
+        self.tree, self.types, self.mesh, self._what = tree, types, mesh, what
+        self._traces: dict[str | None, jax.stages.Traced] = {}
+
+        def call(*leaves: Any) -> tuple[Any, dict[str, Any]]:
+            return with_updates(function, jax.tree.unflatten(tree, leaves), updated)
+
+        self._jitted = jax.jit(call)
+
+    def trace(self, precision: str | None) -> jax.stages.Traced:
+        if precision not in self._traces:
+            with tracing(self.mesh, precision, self._what):
+                self._traces[precision] = self._jitted.trace(*self.types)
+        return self._traces[precision]
+
+    @property
+    def any_trace(self) -> jax.stages.Traced:
+        return self.trace(next(iter(self._traces), HIGHEST))
+
+    @property
+    def output_types(self) -> list[Any]:
+        types: list[Any] = self.any_trace.jaxpr.out_avals
+        for name, own in zip(self.output_names, types, strict=True):
+            if not isinstance(own, jax.core.ShapedArray):
+                raise UserError(f"{name} is {own}, which is no array")
+        return types
+
+    @property
+    def output_names(self) -> list[str]:
+        result, updates = self.any_trace.out_info
+        return [*(leaf_name("output", path) for path, _ in jax.tree.leaves_with_path(result)), *updates]
+
+    def arguments(self, held: Sequence[Any]) -> tuple[Any, ...]:
+        return tuple(jax.tree.unflatten(self.tree, list(map(_unpacked, held, self.types))))
+
+    def as_written(self, precision: str | None) -> Callable[..., list[Any]]:
+        """Replays the trace, so that the user's code runs once however many programs are made of it."""
+        replay: Callable[..., list[Any]] = jaxpr_as_fun(self.trace(precision).jaxpr)
+        return replay
+
+    def on_held(self, precision: str | None) -> Callable[..., list[Any]]:
+        """Takes and gives arrays as handles hold them."""
+        replay = self.as_written(precision)
+
+        def function(*held: Any) -> list[Any]:
+            leaves = map(_resharded, map(_unpacked, held, self.types), self.types)
+            return [crossing.packed(_summed(leaf)) for leaf in replay(*leaves)]
+
+        return function
+
+    def trace_on_held(
+        self, specs: Sequence[jax.ShapeDtypeStruct], precision: str | None
+    ) -> jax.stages.Traced:
+        with tracing(self.mesh, precision, self._what):
+            return jax.jit(self.on_held(precision)).trace(*specs)
+
+
+def with_updates(
+    function: Callable[..., Any], arguments: Sequence[Any], updated: Collection[str] | None
+) -> tuple[Any, dict[str, Any]]:
+    before = _fields(arguments)
+    result = function(*arguments)
+    after, returned = _fields(arguments), set(map(id, jax.tree.leaves(result)))
+    if updated is None:
+        updated = [
+            at for at, leaf in after.items() if leaf is not before.get(at) and id(leaf) not in returned
+        ]
+    return result, {name: after[name] for name in updated if name in after}
+
+
+def _fields(arguments: Sequence[Any]) -> Mapping[str, Any]:
+    """The leaves that are attributes. An entry that a function sets in a plain dict is its own scratch."""
+    return {
+        f"updated {leaf_name('input', path)}": leaf
+        for path, leaf in jax.tree.leaves_with_path(tuple(arguments))
+        if isinstance(path[-1], jax.tree_util.GetAttrKey)
+    }
+
+
+def _unpacked(array: Any, like: jax.ShapeDtypeStruct) -> Any:
+    return crossing.unpacked_as(array, like.dtype)
+
+
+def _resharded(array: Any, like: jax.ShapeDtypeStruct) -> Any:
+    spec = like.sharding.spec if isinstance(like.sharding, NamedSharding) else None
+    return jax.reshard(array, spec) if spec is not None and (spec.unreduced or spec.reduced) else array
+
+
+def _summed(array: Any) -> Any:
+    """Each device holds a term of an unreduced array, and only their sum has a right value."""
+    spec = jax.typeof(array).sharding.spec
+    return jax.reshard(array, only_partitions(spec)) if spec.unreduced or spec.reduced else array
