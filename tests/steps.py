@@ -270,3 +270,20 @@ def dropout(mesh, key_of_shard, has_reference=True):
 @right()
 def dropout_by_shard(mesh, **options):
     return dropout(mesh, lambda key: jax.random.fold_in(key, jax.lax.axis_index("x")), **options)
+
+
+def same_key_on_every_shard(mesh):
+    return dropout(mesh, lambda key: key)
+
+
+def nnx_with_a_psum(mesh):
+    return nnx_step(mesh, lambda grads: jax.lax.psum(grads, "x"))
+
+
+def gathers_its_weights(mesh):
+    """The constraint is a slip, meant for another layer."""
+
+    def fn(w, x):
+        return (x @ jax.lax.with_sharding_constraint(w, P())).sum()
+
+    return xrt.Sharded(fn, (W, X), (P(None, "model"), P("data")))

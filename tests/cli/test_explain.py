@@ -61,3 +61,43 @@ def test_an_argument_can_be_a_number_or_static():
         explained("2", "static:'sum'")
     with pytest.raises(xrt.InputError, match="or a Python literal such as static:3"):
         explained("static:2", "static:sum")
+
+
+def test_the_meshes_of_a_large_step_are_ranked_as_the_manual_shows(explain):
+    command = shlex.split(documented("communication.md", "sh"))[2:]
+    found = json.loads(explain(*command, "--json").stdout)
+    best, *others = found["meshes"]
+    assert (found["mesh"], best["fits"], len(others)) == (best["mesh"], "yes", 8)
+    assert [at["fits"] for at in found["meshes"]] == ["yes"] * 6 + ["maybe"] * 3
+    times = [at["least_seconds"] for at in found["meshes"]]
+    assert times == pytest.approx(sorted(times), rel=0.05)
+    parameters, tokens = 2 * 32_000 * 4096 + 32 * (4 * 4096**2 + 3 * 4096 * 11_008), 256 * 2048
+    assert best["memory_bytes"]["inputs"] == pytest.approx(3 * 4 * parameters / 256, rel=1e-3)
+    assert best["compute_seconds"] == pytest.approx(8 * parameters * tokens / 256 / 918e12, rel=0.05)
+    # FSDP gathers the bfloat16 weights twice and scatters their gradients, over four links.
+    assert best["traffic_seconds"] == {"data": pytest.approx(3 * 2 * parameters / (4 * 90e9), rel=0.05)}
+    assert {at["fabric"] for at in found["collectives"]} == {"ICI"}
+
+
+def test_it_says_which_meshes_cannot_run_and_that_its_figures_are_bounds(explain):
+    arguments = ["steps:gathers_its_weights", "--mesh=data=-1,model=4", "--accelerator=v6e-16"]
+    said = " ".join(explain(*arguments, cwd=ROOT / "tests").stdout.split())
+    assert "Communication on the mesh data=4,model=4 of v6e 4x4" in said
+    assert "Not on data=16,model=1: input 1 has shape [24, 8]" in said
+    assert ("are lower bounds" in said, "The TPU compiler may still" in said) == (True, True)
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({"mesh": "data,model"}, "the axis data needs a size"),
+        ({"mesh": "data=-1,model=2"}, "name a slice with --accelerator"),
+        ({"topology": "4x4"}, "need --accelerator"),
+        ({"accelerator": "v5p", "topology": "16x16x16"}, "up to 1,024 devices"),
+        ({"accelerator": "v6e-16", "mesh": "data,model=3"}, "do not go into the devices"),
+        ({"accelerator": "v6e-16", "mesh": "data=3,model=3"}, "does not match the 16 devices"),
+    ],
+)
+def test_a_mesh_that_cannot_be_explained_is_refused(options, expected):
+    with pytest.raises(xrt.InputError, match=expected):
+        explain_named(Request("a:b", **options), print)

@@ -1,5 +1,6 @@
 """The user's own function, on three hosts of two devices. Host 1 has the process id 0."""
 
+import itertools
 import json
 import re
 import sys
@@ -11,6 +12,7 @@ import pyarrow as pa
 import pyarrow.feather
 import pyarrow.parquet as pq
 import pytest
+import steps
 import targets
 from support import column, live_gang, on_host, on_hosts
 
@@ -303,3 +305,51 @@ def test_the_users_code_that_the_pipeline_never_runs_fails_the_run(flow, tmp_pat
     assert run(flow, "plain", hosts=1).passed
     assert flow._verdict() == "failed"
     assert messages(tmp_path) == ["the pipeline never ran targets:nan_in_both, which the config names"]
+
+
+@pytest.mark.parametrize(
+    ("name", "client"),
+    [
+        ("an_array_on_the_devices", "pjrt"),
+        ("a_mesh_of_its_own", "ifrt"),
+        ("unreduced_output", "pjrt"),
+        ("host_memory", "pjrt"),
+        ("optax_state", "ifrt"),
+        *itertools.product(["prints", "calls_back_in_a_shard_map"], ["pjrt", "ifrt"]),
+    ],
+)
+def test_a_step_as_people_write_it_runs_across_hosts(flow, tmp_path, name, client):
+    result = flow.run(
+        "function", target=f"steps:{name}", client=client, runs=2, warmup=0, **steps.RIGHT[name]
+    )
+    assert (result.passed, result.timings.num_rows, messages(tmp_path)) == (True, 12, [])
+
+
+def test_a_step_beyond_its_communication_limit_fails_and_is_still_checked(flow, tmp_path):
+    result = flow.run(
+        "function", target="steps:gathers_its_weights", communication_limit=100, **steps.GRID, **ONCE
+    )
+    assert (result.passed, column(result.outputs, "passed"), result.timings.num_rows) == (False, [True], 6)
+    assert column(result.cases, "reason")[0].endswith(
+        "moves 388 B in a call, and its communication_limit is 100 B"
+    )
+    assert result.collectives.select(["op", "axes", "bytes", "fabric"]).to_pylist() == [
+        {"op": "all_gather", "axes": ["model"], "bytes": 384, "fabric": "RAM"},
+        {"op": "all_reduce", "axes": ["data"], "bytes": 4, "fabric": "TCP"},
+    ]
+
+
+def test_a_host_that_makes_other_state_is_named_before_the_step_runs(pod, flow, tmp_path):
+    def spoil():
+        from xrt.sharded.checker import Checker
+
+        def once(checker, data, shards=Checker._shards):
+            Checker._shards = shards
+            return ((device, part, values + 1) for device, part, values in shards(checker, data))
+
+        Checker._shards = once
+
+    on_host(pod[0], 2, spoil)
+    result = flow.run("function", target="steps:nnx_split", **ONCE)
+    assert (result.passed, result.outputs.num_rows) == (False, 0)
+    assert set(column(xrt.load_run(tmp_path).findings, "host")) == {2}

@@ -2,13 +2,14 @@
 
 import re
 import sys
+import threading
 
 import in_process
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from support import ROOT
+from support import ROOT, SharedSandboxes
 
 import xrt
 from xrt.config.load import load_config
@@ -154,3 +155,34 @@ def test_a_cases_id_follows_what_the_target_loads_itself(tmp_path, monkeypatch):
 
     first = digest(None)
     assert [name for name in names if digest(name) == first] == [".cache"]
+
+
+@pytest.mark.processes
+def test_all_bad_targets_are_reported_together_each_with_its_line(monkeypatch):
+    monkeypatch.chdir(ROOT)
+    names = [
+        "targets:does_not_divide",
+        "targets:plain",
+        "absent:build",
+        "targets:raises_in_fn",
+        "targets:returns_a_tuple",
+    ]
+    stages = {f"s{number}": {"kind": "function", "target": name} for number, name in enumerate(names)}
+    monkeypatch.setattr("xrt.orchestrator.runner.Sandboxes", SharedSandboxes)
+    with pytest.raises(xrt.InputError) as caught:
+        xrt.run({"stages": stages})
+    said = dict(re.findall(r"(?ms)^stages\.(s\d): (.*?)(?=\n\nstages|\Z)", str(caught.value)))
+    has_line = {name: bool(re.search(r'tests/targets.py(:|", line )\d+', at)) for name, at in said.items()}
+    assert has_line == {"s0": True, "s2": False, "s3": True, "s4": True}
+
+
+@pytest.mark.parametrize(
+    ("parameters", "expected"),
+    [
+        ({"target": lambda mesh, lock=threading.Lock(): None}, "__main__:lambda cannot be sent to the hosts"),  # noqa: B008
+        ({"target": "a:b", "runs": {1}}, "stages.function.runs: expected text, a number"),
+    ],
+)
+def test_a_dict_that_cannot_be_run_is_refused(parameters, expected):
+    with pytest.raises(xrt.InputError, match=expected):
+        xrt.run({"stages": {"function": parameters}})

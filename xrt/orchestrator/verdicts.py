@@ -65,6 +65,8 @@ def _failed_outputs(
         worst = own[0]
         looks = f" ({worst['symptom']})" if worst["symptom"] else ""
         message = f"{check} is wrong on {where}: {worst['leaf']}{looks}: {worst['detail']}{_others(own)}"
+        if host is None and worst["sources"]:
+            message += f". Look first at the {worst['sources'][0]}"
         yield Finding("wrong_result", message, host, devices[0] if len(devices) == 1 else None)
     if blind := [row for row in leaves if row["share"] is None]:
         headline, newline, rest = blind[0]["detail"].partition("\n")

@@ -26,8 +26,7 @@ def lead(groups: Sequence[Group]) -> str:
     for group in counted:
         by_axes[" and ".join(group["axes"])] += group["total_bytes"]
     shares = ", ".join(f"{format_size(size)} over {axes}" for axes, size in by_axes.most_common())
-    runs = plural(sum(group["count"] for group in counted), "collective")
-    sure = f"A call moves {format_size(by_axes.total())} in {runs}: {shares}."
+    sure = f"A call moves {f'{format_size(by_axes.total())}: ' * (len(by_axes) > 1)}{shares}."
     if len(counted) == len(groups):
         return sure
     unsure = "The data decide how often those marked ? run, so their size is that of one run."

@@ -23,6 +23,7 @@ _AS_WRITTEN = {
 @dataclass(frozen=True)
 class Lineage:
     sources: Sequence[str]  # Collectives and `shard_map` calls with their lines, the nearest first.
+    axes: frozenset[Any]  # Of those collectives.
     has_sharded_data: bool
     has_bfloat16: bool
     draws_by_shard: bool  # Its random numbers follow from the shards' shapes or places, and so from the mesh.
@@ -61,7 +62,11 @@ def lineages(jaxpr: Any, are_sharded: Sequence[bool]) -> list[Lineage]:
         ]
         sources = dict.fromkeys([*alike, *(_written(node) for node in nodes if node not in draws)])
         return Lineage(
-            list(sources), _SHARDED_DATA in labels, _BFLOAT16 in labels, not labels.isdisjoint(draws)
+            list(sources),
+            frozenset(at for node in nodes for at in flow.axes_of(node)),
+            _SHARDED_DATA in labels,
+            _BFLOAT16 in labels,
+            not labels.isdisjoint(draws),
         )
 
     labels = flow.follow(graph, given, step)

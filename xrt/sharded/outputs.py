@@ -138,8 +138,7 @@ class Outputs:
             for own in by_part.values()
         )
         evidence = [Mismatch(**copy["evidence"]) for copy in worst]
-        has_bfloat16 = self._lineages[name].has_bfloat16
-        seen = symptoms.symptoms(evidence, self._starts[name], self._bound.mesh.shape, has_bfloat16)
+        seen = symptoms.symptoms(evidence, self._starts[name], self._bound.mesh.shape, self._lineages[name])
         sums = Sums(**_sum([copy["sums"] for copy in worst]))
         symptom = "; ".join([*seen, "replicas differ"] if do_replicas_differ else seen) or None
         share = sums.count / self._arrays[name].size

@@ -12,6 +12,7 @@ from xrt.runtime.shardings import Index, Shape, slices
 from xrt.sharded import noise
 from xrt.sharded.inputs.blocks import boxes
 from xrt.sharded.inputs.generated import random_bytes
+from xrt.sharded.lineage import Lineage
 
 _PROJECTIONS = 8  # One for each bit of a random byte.
 _UNEXPLAINED = 0.02  # A shape may leave this share of the squared error.
@@ -108,15 +109,15 @@ def _edges(
 
 
 def symptoms(
-    copies: Sequence[Mismatch], starts: Sequence[Sequence[int]], axes: Mapping[str, int], has_bfloat16: bool
+    copies: Sequence[Mismatch], starts: Sequence[Sequence[int]], axes: Mapping[str, int], lineage: Lineage
 ) -> list[str]:
     """`starts` are those of all the output's parts, in order."""
     with np.errstate(all="ignore"):  # The squares of a float64 can overflow, and then show no shape.
-        said = _values(copies, axes, has_bfloat16) or _misplaced(copies)
+        said = _values(copies, axes, lineage) or _misplaced(copies)
     return [at for at in (said, _at_edges(copies) or _shards(copies, starts)) if at]
 
 
-def _values(copies: Sequence[Mismatch], axes: Mapping[str, int], has_bfloat16: bool) -> str | None:
+def _values(copies: Sequence[Mismatch], axes: Mapping[str, int], lineage: Lineage) -> str | None:
     count = sum(copy.count for copy in copies)
     if sum(copy.not_finite for copy in copies) == count:
         return "NaN or infinite"
@@ -130,7 +131,9 @@ def _values(copies: Sequence[Mismatch], axes: Mapping[str, int], has_bfloat16: b
     slack = _UNEXPLAINED * (error := found - 2 * both + expected) - 1e-14 * found
     if expected and found - both**2 / expected <= min(slack, _UNEXPLAINED * found):
         factor = both / expected
-        if named := _named(factor, axes):
+        # The axes of the user's own collectives are the likelier. Adam's second moment has the square.
+        own = {axis: size for axis, size in axes.items() if axis in lineage.axes}
+        if named := _named(factor, own) or _named(factor, own, power=2) or _named(factor, axes):
             return named
         if is_several:
             return (
@@ -138,25 +141,30 @@ def _values(copies: Sequence[Mismatch], axes: Mapping[str, int], has_bfloat16: b
             )
     if is_several and error - difference**2 / count <= slack:
         return f"the reference {'plus' if difference > 0 else 'minus'} {abs(difference / count):.3g}"
-    if has_bfloat16 and _BFLOAT16_ERRORS[0] ** 2 * expected < error < _BFLOAT16_ERRORS[1] ** 2 * expected:
+    if (
+        lineage.has_bfloat16
+        and _BFLOAT16_ERRORS[0] ** 2 * expected < error < _BFLOAT16_ERRORS[1] ** 2 * expected
+    ):
         return "about as large as a rounding to bfloat16"
     return None
 
 
-def _named(factor: float, axes: Mapping[str, int]) -> str | None:
+def _named(factor: float, axes: Mapping[str, int], power: int = 1) -> str | None:
     if abs(factor + 1) < _NEAR:
         return "opposite in sign"
     sized = [axis for axis in axes if axes[axis] > 1]
+    what = "the size" if power == 1 else "the squared size"
     for count in range(1, len(sized) + 1):
         groups = [
-            (math.prod(axes[axis] for axis in group), group) for group in itertools.combinations(sized, count)
+            (math.prod(axes[axis] for axis in group) ** power, group)
+            for group in itertools.combinations(sized, count)
         ]
         for size, _ in groups:
             names = " or ".join(" times ".join(group) for other, group in groups if other == size)
             if abs(factor / size - 1) < _NEAR:
-                return f"{size} times the reference, the size of axis {names}"
+                return f"{size} times the reference, {what} of axis {names}"
             if abs(factor * size - 1) < _NEAR:
-                return f"1/{size} of the reference, one over the size of axis {names}"
+                return f"1/{size} of the reference, one over {what} of axis {names}"
     return None
 
 

@@ -219,12 +219,13 @@ def _warnings(partitioned: Partitioned) -> list[str]:
     # A callback runs on one device, a "maximal" sharding, and no constraint can change that.
     for warning in (at for at in _WARNING.findall(partitioned.log) if "{maximal" not in at):
         move, source = _MOVE.search(warning), innermost(partitioned.module.stack(warning))
-        array, where = move[3] if move else "an array", f" at {source.place}" if source else ""
-        headline = f"XLA copies all of {array}{where} to every device, to change its sharding"
+        shards, where = f" of {move[3]}" if move else "", f" at {source.place}" if source else ""
+        headline = f"to reshard an array{where}, XLA gathers all its shards{shards} on every device"
         said[headline] += 1
         details[headline] = f"from {move[1]} to {move[2]}" if move else warning
     return [
         f"{headline}{f', in {count} places' * (count > 1)}\n"
-        f"It knows no better way {details[headline]}. A sharding constraint on the steps between may help."
+        f"This is an involuntary full rematerialization, {details[headline]}. "
+        "A sharding constraint on a layout between the two may avoid it."
         for headline, count in said.items()
     ]
