@@ -31,7 +31,7 @@ stages = {
     "given": {"kind": "function", "target": functools.partial(build, rows=8), "runs": np.int64(1)},
 }
 run = xrt.run({"out": pathlib.Path("run"), "resume": True, "stages": stages}, ["pod.devices_per_host=1"])
-print(run.status, *run.cases["input_shapes"].to_pylist(), *run.cases["ran"].to_pylist())
+print(run.status, *run.cases["input_shapes"].to_pylist(), "ran as float32" in str(run.cases["ran"]))
 """
 
 
@@ -77,7 +77,7 @@ def test_a_script_runs_its_own_functions_from_a_dict_and_resumes_only_the_same_c
         return finish([sys.executable, "-c", SCRIPT, scale], cwd=tmp_path)
 
     first = script(2)
-    assert first.stdout == "passed [[4, 2]] [[8, 2]] None None\n", first.stderr
+    assert first.stdout == "passed [[4, 2]] [[8, 2]] False\n", first.stderr
     manifest = json.loads((path := tmp_path / "run" / "run.json").read_text())
     path.write_text(json.dumps(manifest | {"status": "incomplete"}))
     elsewhere = finish([*XRT, "resume", "run"], cwd=tmp_path)

@@ -212,18 +212,19 @@ def test_a_weight_that_is_gathered_by_mistake_is_named_and_fails_the_limit():
     assert xrt.verify(steps.shardings_of_the_inputs, **steps.GRID, communication_limit=0)
 
 
-def test_an_involuntary_rematerialisation_is_a_finding_that_does_not_fail():
-    def target(mesh):
-        def fn(x):
-            return lax.with_sharding_constraint(jnp.sin(x), P(None, None, "data"))
-
-        return xrt.Sharded(fn, (jax.ShapeDtypeStruct((4, 4, 4), np.float32),), P(("data", "model")))
-
-    found = xrt.verify(target, **steps.GRID)
+@pytest.mark.parametrize(
+    ("fn", "array"),
+    [
+        (lambda x: x, "input 0"),
+        (lambda x: lax.with_sharding_constraint(x * 2, P(("data", "model"))), r"an array at \S+ion.py:\d+"),
+    ],
+)
+def test_an_involuntary_rematerialisation_is_a_finding_that_does_not_fail(fn, array):
+    cube = jax.ShapeDtypeStruct((4, 4, 4), np.float32)
+    target = xrt.Sharded(fn, (cube,), P(("data", "model")), P(None, None, "data"))
+    found = xrt.verify(lambda mesh: target, **steps.GRID)
     assert (found.passed, column(found.findings, "kind")) == (True, ["rematerialization"])
-    assert re.search(
-        r"at \S+test_communication.py:\d+, XLA gathers all its shards of f32\[1,4,4\]", str(found)
-    )
+    assert re.search(rf"to reshard {array}, XLA gathers all its shards of f32\[1,4,4\]", str(found)), found
 
 
 @pytest.mark.parametrize(

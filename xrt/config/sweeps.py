@@ -61,8 +61,8 @@ def _count_or_size(value: object) -> int:
 
 
 def _listed(key: str, parser: Parser, given: object) -> Sequence[object]:
-    """Commas make a list, unless the parameter takes text with a comma in it."""
-    if isinstance(given, str) and "," in given:
+    """Commas make a list, unless the parameter takes text with a comma in it, or they join a=1,b=2."""
+    if isinstance(given, str) and "," in given and "=" not in given:
         try:
             parser(given)
         except ValueError:

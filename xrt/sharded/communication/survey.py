@@ -27,6 +27,7 @@ _OPS = {
     "collective-broadcast": "broadcast",
 }
 _WARNING = re.compile(r"Involuntary full rematerialization\. (.*)")
+_ARGUMENT = re.compile(r'op_name="(?:Arg_|arguments\[)(\d+)')
 _MOVE = re.compile(r"from sharding (.*?) to (.*?) (?:efficiently|without).*? = (\w+\[[\d,]*\])")
 
 
@@ -78,7 +79,7 @@ def survey(partitioned: Partitioned, names: Sequence[str]) -> Survey:
     walk, entry = _Walk(partitioned), partitioned.module.entry
     tokens = sum(at.opcode == "parameter" for at in entry.instructions) - len(names)
     flops = walk.through(entry, [*[facts.UNKNOWN] * tokens, *(Fact(name=at) for at in names)], _Caller())
-    return Survey(walk.transfers, flops, _warnings(partitioned))
+    return Survey(walk.transfers, flops, _warnings(partitioned, names))
 
 
 class _Walk:
@@ -214,13 +215,14 @@ def _flops(instruction: Instruction) -> float:
     return 2 * terms * math.prod(instruction.arrays[0].shape)
 
 
-def _warnings(partitioned: Partitioned) -> list[str]:
+def _warnings(partitioned: Partitioned, names: Sequence[str]) -> list[str]:
     said, details = Counter[str](), {}
     # A callback runs on one device, a "maximal" sharding, and no constraint can change that.
     for warning in (at for at in _WARNING.findall(partitioned.log) if "{maximal" not in at):
         move, source = _MOVE.search(warning), innermost(partitioned.module.stack(warning))
         shards, where = f" of {move[3]}" if move else "", f" at {source.place}" if source else ""
-        headline = f"to reshard an array{where}, XLA gathers all its shards{shards} on every device"
+        array = names[int(argument[1])] if (argument := _ARGUMENT.search(warning)) else "an array"
+        headline = f"to reshard {array}{where}, XLA gathers all its shards{shards} on every device"
         said[headline] += 1
         details[headline] = f"from {move[1]} to {move[2]}" if move else warning
     return [
