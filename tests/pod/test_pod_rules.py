@@ -11,7 +11,7 @@ from xrt.config.schema import PodConfig
 from xrt.errors import InputError
 from xrt.orchestrator.destination import choose_destination
 from xrt.pod import nodes, rollcall, slices, target
-from xrt.pod.gang import confirm_backends
+from xrt.pod.rollcall import confirm_backends
 from xrt.runtime.startup import Backend, LocalDevice
 from xrt.topology.subsets import Place, PodShape
 

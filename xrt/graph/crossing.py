@@ -11,7 +11,6 @@ import numpy as np
 from jax.sharding import NamedSharding, Sharding
 
 from xrt.graph.nodes import Value
-from xrt.runtime import unstable
 from xrt.runtime.errors import ProgramError
 
 
@@ -60,7 +59,7 @@ def unpacked(array: Any, value: Value) -> Any:
 
 def unpacked_as(array: Any, dtype: Any) -> Any:
     if is_key(dtype):
-        return jax.random.wrap_key_data(array, impl=unstable.key_impl(dtype))
+        return jax.random.wrap_key_data(array, dtype=dtype)
     if dtype == jax.dtypes.float0:
         return np.zeros(array.shape, dtype)
     return array if _widened(dtype) is None else array.astype(dtype)

@@ -1,7 +1,6 @@
 """A gang: one actor on each host, joined by `jax.distributed`. It lives or dies whole."""
 
 import json
-from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -95,7 +94,7 @@ class Gang:
         numa = self._config.pod.numa_interleave
         members = {seat.host: [self._membership(seat, endpoints[leader.host]), numa] for seat in self.seats}
         self._backends = self._actors.call("join", members, doing, limit)
-        if findings := confirm_backends(
+        if findings := rollcall.confirm_backends(
             self._backends, self._actors.names, self.platform, self._wanted_devices()
         ):
             raise PodError(*findings)
@@ -284,28 +283,3 @@ class Gang:
             raise InputError(
                 "a TPU was asked for, but the hosts have no libtpu; install xrt with its tpu extra"
             )
-
-
-def confirm_backends(
-    backends: Mapping[int, Backend], names: Mapping[int, str], platform: str, per_host: int | None
-) -> list[Finding]:
-    """Without `per_host`, hosts need only agree with each other."""
-    if per_host is None:
-        ((per_host, _),) = Counter(len(backend.devices) for backend in backends.values()).most_common(1)
-
-    def own_fault(backend: Backend) -> str | None:
-        if backend.platform != platform:
-            return f"runs on {backend.platform}, but {platform} was asked for"
-        if len(backend.devices) != per_host:
-            return f"has {len(backend.devices)} devices, expected {per_host}"
-        return None
-
-    faults = {host: fault for host, backend in backends.items() if (fault := own_fault(backend))}
-    total = per_host * len(backends)
-    # One host that is short of a device changes what all of them see, so this is asked second.
-    faults = faults or {
-        host: f"sees {backend.device_count} devices in the pod, expected {total}"
-        for host, backend in backends.items()
-        if backend.device_count != total
-    }
-    return [Finding("mismatch", f"{names[host]} {fault}", host) for host, fault in faults.items()]

@@ -3,7 +3,7 @@
 import hashlib
 import os
 import platform
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from importlib import metadata
 
@@ -11,6 +11,7 @@ from xrt.config.flags import merged
 from xrt.config.shipped import PACKAGE
 from xrt.redaction import shown_variables
 from xrt.results.tables import Finding
+from xrt.runtime.startup import Backend
 from xrt.version import VERSION
 from xrt.wording import numbered
 
@@ -95,3 +96,28 @@ def _odd_ones(
         if value != usual
         for host in hosts
     ]
+
+
+def confirm_backends(
+    backends: Mapping[int, Backend], names: Mapping[int, str], platform: str, per_host: int | None
+) -> list[Finding]:
+    """Without `per_host`, hosts need only agree with each other."""
+    if per_host is None:
+        ((per_host, _),) = Counter(len(backend.devices) for backend in backends.values()).most_common(1)
+
+    def own_fault(backend: Backend) -> str | None:
+        if backend.platform != platform:
+            return f"runs on {backend.platform}, but {platform} was asked for"
+        if len(backend.devices) != per_host:
+            return f"has {len(backend.devices)} devices, expected {per_host}"
+        return None
+
+    faults = {host: fault for host, backend in backends.items() if (fault := own_fault(backend))}
+    total = per_host * len(backends)
+    # One host that is short of a device changes what all of them see, so this is asked second.
+    faults = faults or {
+        host: f"sees {backend.device_count} devices in the pod, expected {total}"
+        for host, backend in backends.items()
+        if backend.device_count != total
+    }
+    return [Finding("mismatch", f"{names[host]} {fault}", host) for host, fault in faults.items()]

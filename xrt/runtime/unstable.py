@@ -64,7 +64,8 @@ with ir.Context() as context:
     # The usual form of some operations cannot be parsed back.
     sys.stdout.buffer.write(module.operation.get_asm(print_generic_op_form=True, binary=True))
 """
-_MOST_UNTUPLED_ARGUMENTS_ON_TPU = 2000
+_MOST_UNTUPLED_ON_TPU = 2000
+_DISTRIBUTED: Any = distributed.global_state
 _WATCHING = threading.RLock()
 
 
@@ -72,7 +73,7 @@ def bind_cpu_collectives(address: str) -> None:
     """Left alone, gloo listens on whatever the hostname resolves to, which peers may not reach."""
 
     def make_client() -> Any:
-        collectives = _jax.make_gloo_tcp_collectives(distributed.global_state.client, hostname=address)
+        collectives = _jax.make_gloo_tcp_collectives(_DISTRIBUTED.client, hostname=address)
         return xla_bridge.make_cpu_client(collectives=collectives)
 
     jax.extend.backend.register_backend_factory("cpu", make_client, priority=0, fail_quietly=False)
@@ -80,27 +81,23 @@ def bind_cpu_collectives(address: str) -> None:
 
 def barrier(name: str, process_ids: Sequence[int], timeout_seconds: float) -> None:
     """It goes through JAX's coordination service, so it touches no device. A name can be used again."""
-    _coordination().wait_at_barrier(name, int(timeout_seconds * 1000), list(process_ids))
+    _DISTRIBUTED.client.wait_at_barrier(name, int(timeout_seconds * 1000), list(process_ids))
 
 
 class KeyValueStore:
     """The coordination service's store of texts. Keys are paths, and a folder's ends in a slash."""
 
     def post(self, key: str, text: str) -> None:
-        _coordination().key_value_set(key, text)
+        _DISTRIBUTED.client.key_value_set(key, text)
 
     def read(self, key: str, timeout_seconds: float) -> str:
-        return str(_coordination().blocking_key_value_get(key, int(timeout_seconds * 1000)))
+        return str(_DISTRIBUTED.client.blocking_key_value_get(key, int(timeout_seconds * 1000)))
 
     def read_all(self, folder: str) -> dict[str, str]:
-        return dict(_coordination().key_value_dir_get(folder))
+        return dict(_DISTRIBUTED.client.key_value_dir_get(folder))
 
     def remove(self, folder: str) -> None:
-        _coordination().key_value_delete(folder)
-
-
-def _coordination() -> Any:
-    return distributed.global_state.client
+        _DISTRIBUTED.client.key_value_delete(folder)
 
 
 def put(
@@ -158,9 +155,8 @@ def inline_module(context: mlir.LoweringRuleContext, bytecode: bytes) -> Any:
     return outer.symbol_table[name]
 
 
-def has_symbolic_shapes(lowered: jax.stages.Lowered) -> bool:
-    computation: Any = lowered._lowering
-    return bool(computation.compile_args["shape_poly_state"].uses_dim_vars)
+def has_symbolic_shapes(lowered: Any) -> bool:
+    return bool(lowered._lowering.compile_args["shape_poly_state"].uses_dim_vars)
 
 
 def load_lapack() -> None:
@@ -174,9 +170,7 @@ def compile_stablehlo(
     """The compiler chooses the sharding of the `free` outputs. `cached` allows JAX's compilation cache."""
     backend = devices[0].client
     options = _options([device.id for device in devices], free, backend)
-    options.parameter_is_tupled_arguments = (
-        backend.platform == "tpu" and arguments > _MOST_UNTUPLED_ARGUMENTS_ON_TPU
-    )
+    options.parameter_is_tupled_arguments = backend.platform == "tpu" and arguments > _MOST_UNTUPLED_ON_TPU
     with mlir.make_ir_context():
         parsed, listed = ir.Module.parse(module), xla_client.DeviceList(tuple(devices))
         if cached:
@@ -221,8 +215,7 @@ def plain_jaxpr(traced: jax.stages.Traced) -> Any:
 def relabelled(array: jax.Array, *, weak: bool, committed: bool) -> jax.Array:
     """The same memory."""
     aval = jax.typeof(array).update(weak_type=weak)
-    relabelled: jax.Array = xla_client.ArrayImpl(aval, array.sharding, buffers_of(array), committed, True)
-    return relabelled
+    return cast(jax.Array, xla_client.ArrayImpl(aval, array.sharding, buffers_of(array), committed, True))
 
 
 def is_tracing() -> bool:
@@ -274,10 +267,6 @@ def watching_dimensions(watcher: Callable[[str, Any, Any], None]) -> Iterator[No
         finally:
             for name, answer in own.items():
                 setattr(_DimExpr, name, answer) if answer else delattr(_DimExpr, name)
-
-
-def key_impl(dtype: Any) -> Any:
-    return dtype._impl
 
 
 def optimized_hlo(executable: LoadedExecutable) -> str:

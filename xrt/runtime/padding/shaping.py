@@ -11,7 +11,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from xrt.runtime import unstable
 from xrt.runtime.data import resized
 from xrt.runtime.padding.arithmetic import unchanged
 from xrt.runtime.padding.sizes import (
@@ -45,7 +44,7 @@ def _random(sizes: Sizes, eqn: Any, key: Any) -> Any:
     if not varying(shape := tuple(eqn.params["shape"])):
         return bind(eqn, key)
     is_partitionable = jax.config.values["jax_threefry_partitionable"]
-    require(unstable.key_impl(key.dtype).name == "threefry2x32" and is_partitionable)
+    require(key.dtype == jax.random.key_dtype("threefry2x32") and is_partitionable)
     require(eqn.params.get("num_streams", 1) == 1)
     flat = (math.prod(shape),)
     drawn = bind(eqn, key, shape=sizes.shape(flat))
