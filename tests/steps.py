@@ -59,6 +59,21 @@ def shardings_of_the_jit(mesh):
     return xrt.Sharded(step, (W, X))
 
 
+@right(GRID)
+def bare_specs_in_the_jit(mesh):
+    def fn(w, x):
+        return jax.grad(loss)(jax.device_put(w, P(None, "model")), x)
+
+    return xrt.Sharded(jax.jit(fn, in_shardings=(P(), P("data")), out_shardings=P()), (W, X))
+
+
+@right()
+def names_that_collide(mesh):
+    like = jnp.asarray(X)
+    inputs = {"a": {"b": jax.ShapeDtypeStruct(X.shape, X.dtype, sharding=like.sharding)}, "a.b": X}
+    return xrt.Sharded(functools.partial(jax.tree.map, jnp.cumsum), (inputs,), P("x"))
+
+
 @right()
 def specs_of_the_shard_map(mesh):
     total = jax.shard_map(lambda x: jax.lax.psum(x.sum(0), "x"), mesh=mesh, in_specs=P("x"), out_specs=P())

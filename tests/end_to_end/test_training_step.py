@@ -15,13 +15,13 @@ pytestmark = pytest.mark.processes
 README = (ROOT / "README.md").read_text().partition("## Check a training step")[2]
 EXAMPLE = (ROOT / "xrt" / "examples" / "transformer.py").read_text()
 SCRIPT = """
-import functools, pathlib, sys, threading, jax, numpy as np, xrt
+import argparse, functools, pathlib, sys, jax, numpy as np, xrt
 jax.config.update("jax_enable_x64", True)
-SCALE = float(sys.argv[1])
+SETTINGS = argparse.Namespace(scale=float(sys.argv[1]))
 
 @jax.jit
 def step(x):
-    return SCALE * x.sum(0)
+    return SETTINGS.scale * x.sum(0)
 
 def build(mesh, rows=4):
     return xrt.Sharded(step, (jax.ShapeDtypeStruct((rows, 2), np.float64),), jax.P("x"))

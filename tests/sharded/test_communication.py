@@ -19,7 +19,7 @@ from xrt.config.hardware import slice_shapes
 from xrt.sharded.bound import Bound
 from xrt.sharded.communication import hlo, least_times
 from xrt.sharded.communication.memory import temporary_bytes
-from xrt.sharded.communication.survey import Transfer, survey
+from xrt.sharded.communication.survey import Transfer
 from xrt.sharded.communication.traffic import rows_of, why_beyond
 from xrt.topology.axes import MeshAxes
 from xrt.topology.stand_ins import stand_in_group
@@ -37,8 +37,7 @@ def bound(mesh, target):
 
 
 def surveyed(mesh, target):
-    found = bound(mesh, target)
-    return survey(found.partitioned, [leaf.name for leaf in found.leaves])
+    return bound(mesh, target).surveyed()[0]
 
 
 def totals(found):
@@ -181,6 +180,12 @@ def counting(first, end, step):
             35,
         ),
         (counting(3, 10, 2), 4, 4),
+        (lambda x: counting(lax.rem(-7, 8), 2, 1)(x), 9, 9),
+        (
+            lambda x: lax.while_loop(lambda at: at[0] >= 1, lambda at: (at[0] - 2, summed(at[1])), (7, x))[1],
+            4,
+            4,
+        ),
         (lambda x: counting(0, x.sum().astype(int), 1)(x), None, None),
         (lambda x: counting(lax.axis_index("model"), 9, 1)(x), None, None),
         (lambda x: lax.while_loop(lambda x: x.sum() < 9, summed, x), None, None),
@@ -244,6 +249,24 @@ def test_each_way_that_xla_writes_groups(written, groups):
         "all-gather", "f32[4]", [], "", f", replica_groups={written}, dimensions={{0}}"
     )
     assert hlo.groups_of(instruction, 4).tolist() == groups
+
+
+def test_memory_is_in_the_users_own_dtypes_and_only_a_donation_that_fits_is_reused():
+    fn = jax.jit(lambda q, x, y: (q, x + 1, y[:4]), donate_argnums=(1, 2))
+    found = bound(
+        "4", lambda mesh: xrt.Sharded(fn, (SQUARE.update(dtype=jnp.int4), SQUARE, SQUARE), P("x"), P("x"))
+    )
+    assert found.device_bytes(as_held=False) == (32 + 256 + 256, 32 + 64)
+
+
+def test_the_flops_of_experts_on_one_device():
+    def target(mesh):
+        experts, sizes = jax.ShapeDtypeStruct((4, 16, 8), np.float32), np.full(4, 4, np.int32)
+        return xrt.Sharded(
+            jax.value_and_grad(lambda *at: lax.ragged_dot(*at).sum(), (0, 1)), (SQUARE, experts, sizes)
+        )
+
+    assert surveyed("1", target).flops == 3 * 2 * 16 * 16 * 8
 
 
 @pytest.mark.parametrize("is_scanned", [False, True])

@@ -1,5 +1,6 @@
 """Training steps as people write them, judged by `xrt.verify`."""
 
+import dataclasses
 import functools
 import inspect
 import re
@@ -193,3 +194,53 @@ def test_the_manuals_examples_do_what_it_says():
     assert xrt.verify(scope["build"], mesh={"data": 4})
     exec(compile(re.sub(r"key = jax.random.fold_in.*", "pass", dropout), "train.py", "exec"), scope)
     assert documented("training-steps.md", "text") in str(xrt.verify(scope["build"], mesh={"data": 4}))
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass
+class Holder:
+    sums: dict
+
+
+@pytest.mark.parametrize(("combine", "passed"), [(jax.lax.pmean, True), (jax.lax.psum, False)])
+def test_an_update_deep_inside_an_object_is_compared(combine, passed):
+    def step(holder, x):
+        holder.sums["x"] = jax.shard_map(lambda x: combine(x.mean(0), "x"), in_specs=P("x"), out_specs=P())(x)
+        return x.sum()
+
+    assert (
+        xrt.verify(lambda mesh: xrt.Sharded(step, (Holder({"x": X[0]}), X), (P(), P("x")))).passed == passed
+    )
+
+
+def test_an_update_that_only_the_reference_makes_does_not_pass():
+    def reference(holder, x):
+        holder.sums = {"x": x.mean(0)}
+        return x.sum()
+
+    sharded = xrt.Sharded(lambda _, x: x.sum(), (Holder({"x": X[0]}), X), (P(), P("x")), reference=reference)
+    with pytest.raises(xrt.InputError, match=r"gives an updated input 0\.sums\.x, which fn leaves as it was"):
+        xrt.verify(lambda mesh: sharded)
+
+
+def test_int4_wraps_round_as_it_does_in_plain_jax():
+    def doubled(reference):
+        values = np.arange(-8, 8).astype(jnp.int4)
+        return xrt.verify(lambda mesh: xrt.Sharded(lambda q: q + q, (values,), P("x"), reference=reference))
+
+    assert doubled(lambda q: (2 * q.astype(int) + 8) % 16 - 8)
+    assert not doubled(lambda q: 2 * q.astype(int))
+
+
+def test_what_one_target_sets_does_not_reach_the_next():
+    seen = []
+
+    def target(mesh, sets):
+        seen.append(jax.config.jax_enable_x64)
+        jax.config.update("jax_enable_x64", sets)
+        return xrt.Sharded(jnp.sum, (X,), P("x"))
+
+    for sets in (True, False):
+        seen.clear()
+        assert xrt.verify(functools.partial(target, sets=sets))
+    assert (any(seen), jax.config.jax_enable_x64) == (False, False)

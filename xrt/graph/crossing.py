@@ -50,7 +50,10 @@ def packed(array: Any) -> Any:
         return jax.random.key_data(array)
     if dtype == jax.dtypes.float0:
         return np.zeros(array.shape, bool)
-    return array if (wide := _widened(dtype)) is None else array.astype(wide)
+    if (wide := _widened(dtype)) is None:
+        return array
+    # XLA would fold this cast into the op before it, whose result would then not wrap round or be rounded.
+    return (jax.lax.optimization_barrier(array) if isinstance(array, jax.core.Tracer) else array).astype(wide)
 
 
 def unpacked(array: Any, value: Value) -> Any:

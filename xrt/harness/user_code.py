@@ -60,10 +60,8 @@ def users_code(doing: str, *not_theirs: type[Exception]) -> Iterator[None]:
 @contextlib.contextmanager
 def own_settings(target: str) -> Iterator[None]:
     """What a module sets in `jax.config`, such as 64-bit mode, holds in each of its cases and in no other."""
-    module, before = (
-        target if target in carried.PICKLED else target.partition(":")[0],
-        dict(jax.config.values),
-    )
+    is_carried, before = target in carried.PICKLED or target in carried.HELD, dict(jax.config.values)
+    module = target if is_carried else target.partition(":")[0]
     for name, value in _settings.get(module, {}).items():
         jax.config.update(name, value)
     try:
@@ -72,6 +70,8 @@ def own_settings(target: str) -> Iterator[None]:
         _settings[module] = {name: at for name, at in jax.config.values.items() if before.get(name, at) != at}
         for name in _settings[module]:
             jax.config.update(name, before[name])
+        if target in carried.HELD.keys() - carried.PICKLED.keys():  # The caller's own settings hold for it.
+            del _settings[module]
 
 
 def find(target: str, what: Literal["function", "class"]) -> Any:

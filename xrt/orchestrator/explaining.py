@@ -25,6 +25,7 @@ from xrt.harness.user_code import UserError, find, target_text
 from xrt.orchestrator import ranking
 from xrt.sharded import target
 from xrt.sharded.bound import Bound
+from xrt.sharded.communication.partitioning import PartitioningError
 from xrt.sharded.communication.study import Study
 from xrt.sharded.launchers import traced_for
 from xrt.topology.axes import ONE_AXIS, MeshAxes, axis_types_text, mesh_text
@@ -127,7 +128,10 @@ def _studied(
     outcomes = ranking.study_all(name, meshes, shape, request.slices, say)
     rows = ranking.ranked(outcomes, shape) if shape else {}
     chosen = next(iter(rows)) if free else axes
-    if isinstance(study := outcomes[chosen], UserError):
+    if isinstance(study := outcomes[chosen], PartitioningError):
+        say(f"What it communicates is not known: {study}")
+        return chosen, {}
+    if isinstance(study, UserError):
         raise _with_hint(study)
     loads = {str(at.input_shapes) for at in outcomes.values() if isinstance(at, Study) and not at.work}
     return chosen, {

@@ -3,6 +3,7 @@
 import functools
 import math
 import numbers
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -26,6 +27,7 @@ from xrt.sharded import leaves, specs
 from xrt.sharded.bits import raw
 from xrt.sharded.call import HIGHEST, UsersCall, tracing
 from xrt.sharded.communication.partitioning import Partitioned, PartitioningError, partition
+from xrt.sharded.communication.survey import Survey, survey
 from xrt.sharded.declared import declarations
 from xrt.sharded.definition import Sharded
 from xrt.sharded.inputs.files import open_array
@@ -87,9 +89,14 @@ class Bound:
         return [at for at, own in enumerate(said) if own.is_donated or at in self._donate]
 
     @cached_property
-    def partitioned(self) -> Partitioned:
+    def partitioned(self) -> Partitioned | PartitioningError:
         """The function as the user wrote it, with no key unpacked and nothing summed for the check."""
         return _partitioned(self.call, self._wanted, self.donated)
+
+    def surveyed(self) -> tuple[Survey, Partitioned]:
+        if isinstance(self.partitioned, PartitioningError):
+            raise self.partitioned
+        return survey(self.partitioned, [leaf.name for leaf in self.leaves]), self.partitioned
 
     def trace(self, precision: str | None) -> jax.stages.Traced:
         if precision not in self._traces:
@@ -131,14 +138,17 @@ class Bound:
             for at in self.inputs
         ]
 
-    def device_bytes(self) -> tuple[int, int]:
-        """What the inputs take on a device, and what the outputs add once they have reused the donated."""
-        arrays = [at.array for at in self.inputs]
-        inputs, outputs, donated = (
-            sum(array.shard_bytes(self.mesh.shape) for array in side if not array.memory_kind)
-            for side in (arrays, self.outputs, [arrays[at] for at in self.donated])
-        )
-        return inputs, max(0, outputs - donated)
+    def device_bytes(self, *, as_held: bool) -> tuple[int, int]:
+        """What the inputs take on a device, and the outputs that find no donated input of their size."""
+
+        def size(array: Array, own: Any) -> int:
+            is_widened = crossing.is_packed(own.dtype) and array.dtype.kind in "if" and not as_held
+            share = jax.dtypes.itemsize_bits(own.dtype) / (8 * array.dtype.itemsize) if is_widened else 1
+            return 0 if array.memory_kind else math.ceil(share * array.shard_bytes(self.mesh.shape))
+
+        inputs = [size(at.array, at.leaf.type) for at in self.inputs]
+        outputs = Counter(map(size, self.outputs, self.call.output_types))
+        return sum(inputs), sum((outputs - Counter(inputs[at] for at in self.donated)).elements())
 
     def first_held(self, array: Array) -> list[Index]:
         """This host's parts that no earlier device has a copy of. Over all hosts, each part is there once."""
@@ -207,12 +217,8 @@ class Bound:
         elif len(specs.explicit_axes(self.mesh)) == len(self.mesh.shape) or own.sharding.spec.unreduced:
             spec = own.sharding.spec
         else:
-            try:
-                spec = partitioned().spec_of(position) if self.mesh.size > 1 else PartitionSpec()
-            except PartitioningError as error:
-                raise UserError(
-                    f"{name} needs a spec, since the compiler cannot choose one: {error}"
-                ) from None
+            found = partitioned() if self.mesh.size > 1 else None  # What cannot be one program has no choice.
+            spec = found.spec_of(position) if isinstance(found, Partitioned) else PartitionSpec()
         is_on_host = own.memory_space == jax.memory.Space.Host
         return NamedSharding(self.mesh, spec, memory_kind="pinned_host" if is_on_host else None)
 
@@ -222,9 +228,12 @@ class Bound:
 
 def _partitioned(
     call: UsersCall, wanted: Sequence[NamedSharding | None], donate: Sequence[int] = ()
-) -> Partitioned:
-    with tracing(call.mesh, None):
-        return partition(call.as_written(None), call.types, wanted, call.mesh, donate)
+) -> Partitioned | PartitioningError:
+    try:
+        with tracing(call.mesh, None):
+            return partition(call.as_written(None), call.types, wanted, call.mesh, donate)
+    except PartitioningError as error:
+        return error
 
 
 def _program(

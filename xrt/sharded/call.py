@@ -12,7 +12,7 @@ from jax.sharding import Mesh, NamedSharding
 from xrt.graph import crossing
 from xrt.harness.user_code import UserError, users_code
 from xrt.runtime.errors import ArgumentError
-from xrt.sharded.specs import leaf_name, only_partitions
+from xrt.sharded.specs import named_leaves, only_partitions
 
 HIGHEST = "highest"
 SEED = jax.ShapeDtypeStruct((), np.uint32)
@@ -29,7 +29,7 @@ def as_target_errors() -> Iterator[None]:
 @contextlib.contextmanager
 def tracing(mesh: Mesh, precision: str | None, what: str = "fn") -> Iterator[None]:
     with (
-        jax.sharding.use_abstract_mesh(mesh.abstract_mesh),
+        jax.set_mesh(mesh),
         jax.default_matmul_precision(precision or jax.config.values["jax_default_matmul_precision"]),
         users_code(f"tracing {what}"),
         as_target_errors(),
@@ -80,7 +80,7 @@ class UsersCall:
     @property
     def output_names(self) -> list[str]:
         result, updates = self.any_trace.out_info
-        return [*(leaf_name("output", path) for path, _ in jax.tree.leaves_with_path(result)), *updates]
+        return [*named_leaves("output", result), *updates]
 
     def arguments(self, held: Sequence[Any]) -> tuple[Any, ...]:
         return tuple(jax.tree.unflatten(self.tree, list(map(_unpacked, held, self.types))))
@@ -110,22 +110,26 @@ class UsersCall:
 def with_updates(
     function: Callable[..., Any], arguments: Sequence[Any], updated: Collection[str] | None
 ) -> tuple[Any, dict[str, Any]]:
+    """A reference gives the `updated` fields whether or not it sets them, and may change no other."""
     before = _fields(arguments)
     result = function(*arguments)
     after, returned = _fields(arguments), set(map(id, jax.tree.leaves(result)))
-    if updated is None:
-        updated = [
-            at for at, leaf in after.items() if leaf is not before.get(at) and id(leaf) not in returned
-        ]
-    return result, {name: after[name] for name in updated if name in after}
+    own = [at for at, leaf in after.items() if leaf is not before.get(at) and id(leaf) not in returned]
+    for name in own if updated is not None else ():
+        is_traced = isinstance(after[name], jax.core.Tracer)
+        if name not in (updated or ()) and (
+            is_traced or not np.array_equal(after[name], before.get(name, ()))
+        ):
+            raise UserError(f"the reference gives an {name}, which fn leaves as it was")
+    return result, {name: after[name] for name in (own if updated is None else updated) if name in after}
 
 
 def _fields(arguments: Sequence[Any]) -> Mapping[str, Any]:
-    """The leaves that are attributes. An entry that a function sets in a plain dict is its own scratch."""
+    """The leaves within objects. An entry that a function sets in a plain dict is its own scratch."""
     return {
-        f"updated {leaf_name('input', path)}": leaf
-        for path, leaf in jax.tree.leaves_with_path(tuple(arguments))
-        if isinstance(path[-1], jax.tree_util.GetAttrKey)
+        f"updated {name}": leaf
+        for name, (path, leaf) in named_leaves("input", tuple(arguments)).items()
+        if any(isinstance(key, jax.tree_util.GetAttrKey) for key in path)
     }
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 
 from xrt.graph import crossing
 from xrt.harness.user_code import UserError, takes_one_argument, users_code
@@ -19,7 +19,7 @@ from xrt.sharded.call import SEED, UsersCall
 from xrt.sharded.definition import Generated, Init
 from xrt.sharded.inputs.dtypes import as_input, narrowed
 from xrt.sharded.inputs.generated import ValueRange, bounds_for
-from xrt.sharded.specs import leaf_name
+from xrt.sharded.specs import leaf_name, named_leaves
 
 # Gives the shape and dtype of a file, from the input's name and the path.
 Probe = Callable[[str, str], tuple[Shape, np.dtype[Any]]]
@@ -62,8 +62,8 @@ def flattened(inputs: Sequence[Any], mesh: Mesh) -> tuple[list[tuple[str, Any]],
         return _made_by(leaf_name("input", path), leaf, mesh) if isinstance(leaf, Init) else leaf
 
     whole = jax.tree.map_with_path(opened, tuple(inputs), is_leaf=_is_list_of_numbers)
-    named, tree = jax.tree.flatten_with_path(whole, is_leaf=_is_list_of_numbers)
-    return [(leaf_name("input", path), leaf) for path, leaf in named], tree
+    named = [(name, leaf) for name, (_, leaf) in named_leaves("input", whole, _is_list_of_numbers).items()]
+    return named, jax.tree.structure(whole, _is_list_of_numbers)
 
 
 def leaf_of(name: str, given: Any, probe: Probe) -> Leaf:
@@ -108,12 +108,19 @@ def _generated(name: str, given: jax.ShapeDtypeStruct | Generated) -> Leaf:
         bounds = bounds_for(narrowed(dtype), low, high)
     except (TypeError, ValueError) as error:
         raise UserError(f"{name} cannot be generated: {error}") from None
-    return _leaf(name, shape, dtype, sharding=given.sharding, bounds=bounds)
+    is_weak = getattr(given, "weak_type", False)
+    return _leaf(name, shape, dtype, is_weak, sharding=_own_sharding(name, given), bounds=bounds)
+
+
+def _own_sharding(name: str, given: Any) -> NamedSharding | PartitionSpec | None:
+    """That of an array on one device says nothing of the mesh."""
+    own = getattr(given, "sharding", None)
+    if not (own is None or isinstance(own, Sharding | PartitionSpec)):
+        raise UserError(f"the sharding of {name} must be a NamedSharding or a PartitionSpec, found {own!r}")
+    return own if isinstance(own, NamedSharding | PartitionSpec) else None
 
 
 def _of_values(name: str, given: Any) -> Leaf:
-    sharding = getattr(given, "sharding", None)
-    own = sharding if isinstance(sharding, NamedSharding) else None
     with users_code(f"reading {name}"):
         whole = given if isinstance(given, jax.Array) else np.asarray(given)
         held = crossing.packed(whole) if crossing.is_packed(whole.dtype) else whole
@@ -122,7 +129,7 @@ def _of_values(name: str, given: Any) -> Leaf:
         values = np.asarray(held)
     is_weak = type(given) in (int, float, complex) or getattr(given, "weak_type", False)
     values = as_input(name, values, narrowed(values.dtype))
-    return _leaf(name, whole.shape, whole.dtype, is_weak, sharding=own, values=values)
+    return _leaf(name, whole.shape, whole.dtype, is_weak, sharding=_own_sharding(name, given), values=values)
 
 
 def _is_list_of_numbers(item: object) -> bool:

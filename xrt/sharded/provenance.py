@@ -52,7 +52,7 @@ def provenance_of(target: str, bound: Bound, read: Iterable[Path]) -> Provenance
     held = _held_by(bound.sharded.fn, bound.sharded.reference, *inits)
     constants = sorted({_digest(at) for at in held if isinstance(at, np.ndarray)})
     # No file holds the code of a notebook's function, or the values of its globals.
-    code = map(_digest, _held_by(carried.HELD[target])) if target in carried.PICKLED else ()
+    code = map(_digest, _held_by(carried.HELD[target], opens_all=True)) if target in carried.PICKLED else ()
     files = (part for own in parts.values() for part in own)
     found = code_provenance(target, read, files, [*inputs, *constants, *code])
     return TargetProvenance(found.digest, found.stamps, parts)
@@ -70,7 +70,7 @@ def _digest(held: object) -> str:
     return repr(held) if isinstance(held, _PLAIN) else getattr(held, "__qualname__", type(held).__qualname__)
 
 
-def _held_by(*functions: object) -> Iterator[object]:
+def _held_by(*functions: object, opens_all: bool = False) -> Iterator[object]:
     """Found in the functions themselves, since the constants of a trace differ between versions of JAX."""
     waiting, seen = list(functions), dict[int, object]()
     while waiting:
@@ -80,12 +80,13 @@ def _held_by(*functions: object) -> Iterator[object]:
             seen[id(held)] = held
             if not isinstance(held, np.ndarray | jax.Array):
                 yield held
-                waiting += _references(held)
+                waiting += _references(held, opens_all)
             elif crossing.is_key(held.dtype) or not np.dtype(held.dtype).hasobject:
                 yield np.asarray(jax.random.key_data(held) if crossing.is_key(held.dtype) else held)
 
 
-def _references(held: object) -> Iterator[object]:
+def _references(held: object, opens_all: bool) -> Iterator[object]:
+    """`opens_all` also looks into the objects of libraries, such as an `argparse.Namespace`."""
     match held:
         case dict():
             yield from (*held, *held.values())
@@ -109,7 +110,7 @@ def _references(held: object) -> Iterator[object]:
             fields = getattr(held, "__dict__", {})
             home = getattr(sys.modules.get(type(held).__module__), "__file__", None)
             # A library's object may hold caches. A jitted function is one, and wraps the user's.
-            if type(held).__module__ == carried.MAIN or (home and not is_library(home)):
+            if opens_all or (home and not is_library(home)):
                 yield from (fields, type(held))
             elif dataclasses.is_dataclass(held):
                 yield from (fields.get(at.name) for at in dataclasses.fields(held))

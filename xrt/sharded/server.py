@@ -19,7 +19,7 @@ from xrt.runtime.unstable import Device
 from xrt.sharded import target
 from xrt.sharded.bound import Bound, Input, probe_file
 from xrt.sharded.call import HIGHEST
-from xrt.sharded.communication.survey import Survey, survey
+from xrt.sharded.communication.survey import Survey
 from xrt.sharded.inputs.generated import Span, generated
 from xrt.sharded.launchers import versions
 from xrt.sharded.lineage import Lineage, lineages
@@ -111,7 +111,7 @@ class TargetServer:
             dict(bound.mesh.shape),
             paths_of(bound),
             made=[leaf.name for leaf in bound.leaves if leaf.made],
-            device_bytes=sum(bound.device_bytes()),
+            device_bytes=sum(bound.device_bytes(as_held=True)),
             notes=list(_notes(bound)),
             provenance=None if self._devices else provenance_of(name, bound, [*self._read[name], *read]),
             fingerprint={**bound.fingerprint, PROGRAM: checked.text},
@@ -126,10 +126,7 @@ class TargetServer:
         )
 
     def survey(self, name: str, mesh: MeshAxes) -> Survey:
-        bound = self._build(name, mesh)[0]
-        return (
-            survey(bound.partitioned, [leaf.name for leaf in bound.leaves]) if mesh.devices > 1 else Survey()
-        )
+        return self._build(name, mesh)[0].surveyed()[0] if mesh.devices > 1 else Survey()
 
     def other_mesh(self, name: str, mesh: MeshAxes) -> Shape:
         return OtherMesh(name, self._build(name, mesh)[0], False, HIGHEST).sides

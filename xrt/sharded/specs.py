@@ -1,6 +1,7 @@
 """Matches the user's specs and shardings to their arrays, and checks them against the mesh."""
 
 import math
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -51,6 +52,16 @@ def leaf_name(role: str, path: Sequence[Any]) -> str:
     return f"{role} {jax.tree_util.keystr(tuple(path), simple=True, separator='.')}".strip()
 
 
+def named_leaves(role: str, tree: Any, is_leaf: Any = None) -> dict[str, tuple[Any, Any]]:
+    """Each path and leaf. Where two would have one short name, as a.b and a["b"] do, they get long ones."""
+    leaves = jax.tree.leaves_with_path(tree, is_leaf)
+    counts = Counter(names := [leaf_name(role, path) for path, _ in leaves])
+    return {
+        name if counts[name] == 1 else f"{role} {jax.tree_util.keystr(path)}": (path, leaf)
+        for name, (path, leaf) in zip(names, leaves, strict=True)
+    }
+
+
 def axes_in(part: Any) -> tuple[str, ...]:
     """Of one entry of a PartitionSpec."""
     return () if part is None else part if isinstance(part, tuple) else (part,)
@@ -73,7 +84,7 @@ def checked(name: str, shape: Shape, place: Place, mesh: Mesh) -> NamedSharding:
         if axis not in mesh.shape:
             raise UserError(
                 f"{name} has {spec}, but the mesh {dict(mesh.shape)} has no axis {axis!r}. "
-                f"The stage's `mesh` names the axes, as in {{{axis}: -1}}."
+                f"Name the axes, as in `mesh: {{{axis}: -1}}` for a stage or `--mesh {axis}=4` for xrt explain."
             )
         if used.count(axis) > 1:
             raise UserError(f"{name} has {spec}, which uses the axis {axis!r} twice")

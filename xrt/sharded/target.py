@@ -42,7 +42,7 @@ def naming_the_line(sharded: Sharded) -> Iterator[None]:
     except UserError as error:
         if "Traceback (most" in str(error) or not sharded._line:
             raise
-        raise UserError(f"{error}\n  The Sharded is made at {sharded._line}.") from None
+        raise type(error)(f"{error}\n  The Sharded is made at {sharded._line}.") from None
 
 
 def _line_of(function: Any) -> str:

@@ -12,12 +12,13 @@ from xrt.sharded.communication.hlo import HloComputation, Instruction, numbers
 # These give the same array, or a piece of it, in another form.
 REARRANGING = ("copy", "reshape", "bitcast", "transpose", "convert")
 _KEEP_THE_NAME = (*REARRANGING, "slice", "dynamic-slice", "all-gather", "all-to-all", "collective-permute")
+_PAST_THE_END = {"LT": 0, "LE": 1, "GT": 0, "GE": -1}
 _ARITHMETIC: dict[str, Callable[..., np.ndarray]] = {
     "add": operator.add,
     "subtract": operator.sub,
     "multiply": operator.mul,
-    "divide": lambda left, right: left // np.maximum(right, 1),
-    "remainder": lambda left, right: left % np.maximum(right, 1),
+    "divide": lambda left, right: np.trunc(left / np.where(right, right, 1)).astype(int),
+    "remainder": lambda left, right: np.fmod(left, np.where(right, right, 1)),
     "minimum": np.minimum,
     "maximum": np.maximum,
 }
@@ -101,15 +102,15 @@ def unchanged_by(body: HloComputation, start: Fact) -> Fact:
 
 
 def turns_of(test: HloComputation, body: HloComputation, start: Fact, partitions: int) -> int | None:
-    """Of a loop that counts up by a constant until it reaches another. None for any other."""
+    """Of a loop that counts by a constant until it reaches another. None for any other."""
     compare, state = test.root, [unchanged_by(body, start)]
     while compare.opcode == "copy":
         compare = compare.operands[0]
     direction = compare.attribute("direction")
-    if direction not in ("LT", "LE") or (place := carried_at(compare.operands[0])) is None:
+    if direction not in _PAST_THE_END or (place := carried_at(compare.operands[0])) is None:
         return None
     after = body.root.operands[place] if body.root.opcode == "tuple" else body.root
-    if after.opcode != "add" or carried_at(after.operands[0]) != place:
+    if after.opcode not in ("add", "subtract") or carried_at(after.operands[0]) != place:
         return None
     known = (
         start.element(place).number,
@@ -119,4 +120,6 @@ def turns_of(test: HloComputation, body: HloComputation, start: Fact, partitions
     if len(scalars := [int(at[0]) for at in known if at is not None and at.size == 1]) < len(known):
         return None
     first, end, step = scalars
-    return len(range(first, end + (direction == "LE"), step)) if step > 0 else None
+    step *= 1 if after.opcode == "add" else -1
+    ends = step > 0 if direction in ("LT", "LE") else step < 0
+    return len(range(first, end + _PAST_THE_END[direction], step)) if ends else None

@@ -30,6 +30,7 @@ _OPTIONS = {
     "xla_dump_hlo_pass_re": "spmd-partitioning",
     "xla_dump_large_constants": True,  # The tables of each partition's offsets.
 }
+_DUMPS = ["before_spmd-partitioning", "after_spmd-partitioning"]
 _FRAMES = "jax_traceback_in_locations_limit"
 
 
@@ -76,9 +77,9 @@ def partition(
                 unstable.compile_unplaced(lowered, mesh.size, _OPTIONS | {"xla_dump_to": name})
         except jax.errors.JaxRuntimeError as error:
             refusal = gist(error)
-        before, after = (
-            list(folder.glob(f"*.{side}_spmd-partitioning.*txt")) for side in ("before", "after")
-        )
+        # One device needs no partitioner.
+        stages = ["before_optimizations"] * 2 if mesh.size == 1 else _DUMPS
+        before, after = (list(folder.glob(f"*.{stage}.*txt")) for stage in stages)
         if not (before and after):
             raise PartitioningError(f"XLA's partitioner failed: {refusal}")
         log, module = (folder / "log").read_text(errors="replace"), HloModule(after[0].read_text())
@@ -88,15 +89,15 @@ def partition(
 
 
 def _lowered(traced: jax.stages.Traced) -> Any:
-    """For a TPU, unless it has a part that would run on the host."""
-    frames = jax.config.values[_FRAMES]
+    """For a TPU, unless it has a part that only the CPU can be given here."""
+    frames, platforms = jax.config.values[_FRAMES], ["cpu", "tpu"]
+    first, second = platforms if equations.callbacks_in(traced.jaxpr) else reversed(platforms)
     jax.config.update(_FRAMES, -1)  # The user's line can lie far out, behind those of Flax.
     try:
         with unstable.embedded_constants():
-            if not equations.callbacks_in(traced.jaxpr):
-                with contextlib.suppress(NotImplementedError):
-                    return traced.lower(lowering_platforms=("tpu",))
-            return traced.lower()
+            with contextlib.suppress(NotImplementedError, ValueError):
+                return traced.lower(lowering_platforms=(first,))
+            return traced.lower(lowering_platforms=(second,))
     except (NotImplementedError, ValueError) as error:
         raise PartitioningError(f"it cannot be lowered as one program: {gist(error)}") from None
     finally:

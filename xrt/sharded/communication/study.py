@@ -12,7 +12,6 @@ from xrt.sharded import target
 from xrt.sharded.bound import Bound
 from xrt.sharded.communication import least_times
 from xrt.sharded.communication.memory import temporary_bytes
-from xrt.sharded.communication.survey import survey
 from xrt.sharded.communication.traffic import rows_of
 from xrt.topology.axes import MeshAxes
 from xrt.topology.stand_ins import stand_in_group
@@ -40,7 +39,8 @@ class StudyServer:
         with target.naming_the_line(sharded):
             bound = Bound(sharded, mesh)
             bound.call.trace(None)  # Or the outputs would be learnt from another trace.
-            found, memory = survey(bound.partitioned, [leaf.name for leaf in bound.leaves]), _memory(bound)
+            (found, partitioned), (inputs, outputs) = bound.surveyed(), bound.device_bytes(as_held=False)
+        memory = {"inputs": inputs, "outputs": outputs, "temporaries": temporary_bytes(partitioned.module)}
         known = found.warnings, memory, found.flops, sharded.work, [at.array.shape for at in bound.inputs]
         if shape is None:
             return Study(rows_of(found.transfers, np.arange(mesh.size), None), *known)
@@ -52,8 +52,3 @@ class StudyServer:
             least_times.compute_seconds(found.flops, shape.generation),
             least_times.traffic_seconds(found.transfers, numbers, group.wiring, shape.generation),
         )
-
-
-def _memory(bound: Bound) -> dict[str, int]:
-    inputs, outputs = bound.device_bytes()
-    return {"inputs": inputs, "outputs": outputs, "temporaries": temporary_bytes(bound.partitioned.module)}

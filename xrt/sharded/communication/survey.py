@@ -93,7 +93,7 @@ class _Walk:
         for instruction in computation.instructions:
             if instruction.opcode in _OPS:
                 self._add(instruction, computation, known, caller)
-            elif instruction.opcode in ("dot", "convolution"):
+            elif instruction.opcode in ("dot", "ragged-dot", "convolution"):
                 flops += _flops(instruction) * (caller.count or 0)
             elif callees := self._module.callees(instruction):
                 flops += self._into(instruction, callees, [known[at] for at in instruction.operands], caller)
@@ -204,8 +204,14 @@ def _is_scattered(
 
 def _flops(instruction: Instruction) -> float:
     left, right = (at.arrays[0].shape for at in instruction.operands[:2])
-    if instruction.opcode == "dot":
-        terms: float = math.prod(left[at] for at in numbers(instruction.attribute("lhs_contracting_dims")))
+    if instruction.opcode != "convolution":
+        summed, ragged = (
+            numbers(instruction.attribute(f"lhs_{at}_dims")) for at in ("contracting", "ragged")
+        )
+        groups = (
+            instruction.operands[2].arrays[0].shape[-1] if set(ragged) & set(summed) else 1
+        )  # They share them.
+        terms = math.prod(left[at] for at in summed) / groups
     else:
         kernel = instruction.attribute("dim_labels").partition("_")[2]
         gaps = re.search(r"lhs_dilate=([\dx]+)", instruction.attributes)  # Their zeros take no work.

@@ -57,7 +57,7 @@ def bounds_for(dtype: Any, low: Any, high: Any) -> ValueRange | None:
     if not (is_integer or jnp.issubdtype(dtype, jnp.floating)):
         raise ValueError(f"`low` and `high` are for integers and real floats, and it is {dtype}")
     low = 0 if low is None else low
-    high = (_INTEGERS if is_integer else 1) if high is None else high
+    high = (min(_INTEGERS, jnp.iinfo(dtype).max + 1) if is_integer else 1) if high is None else high
     if not all(isinstance(at, numbers.Real) and math.isfinite(at) for at in (low, high)):
         raise ValueError(f"`low` and `high` must be finite numbers, found {low!r} and {high!r}")
     info: Any = jnp.iinfo(dtype) if is_integer else jnp.finfo(dtype)
