@@ -232,6 +232,24 @@ def nnx_step(mesh, combine):
     return xrt.Sharded(step, (xrt.Init(init), X), (P(), P("x")))
 
 
+@right(GRID)
+def nnx_with_its_own_specs(mesh):
+    def init(key):
+        kernel = nnx.with_partitioning(nnx.initializers.lecun_normal(), (None, "model"))
+        return nnx.Linear(8, 4, kernel_init=kernel, rngs=nnx.Rngs(key))
+
+    with jax.set_mesh(mesh):
+        layout = nnx.get_partition_spec(nnx.state(nnx.eval_shape(init, jax.random.key(0))))
+    return xrt.Sharded(nnx.grad(lambda model, x: model(x).var()), (xrt.Init(init), X), (layout, P("data")))
+
+
+@right(GRID)
+def linen_that_takes_no_mesh(mesh):
+    kernel = nn.with_partitioning(nn.initializers.lecun_normal(), (None, "model", None))
+    model = nn.DenseGeneral((2, 3), kernel_init=kernel)
+    return xrt.Sharded(model.apply, (xrt.Init(lambda key: model.init(key, X)), X), (P(), P("data")))
+
+
 @right()
 def nnx_in_place(mesh):
     return nnx_step(mesh, lambda grads: jax.lax.pmean(grads, "x"))

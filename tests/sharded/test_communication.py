@@ -256,7 +256,7 @@ def test_memory_is_in_the_users_own_dtypes_and_only_a_donation_that_fits_is_reus
     found = bound(
         "4", lambda mesh: xrt.Sharded(fn, (SQUARE.update(dtype=jnp.int4), SQUARE, SQUARE), P("x"), P("x"))
     )
-    assert found.device_bytes(as_held=False) == (32 + 256 + 256, 32 + 64)
+    assert found.device_bytes(as_held=False) == ([32, 256, 256], 32 + 64)
 
 
 def test_the_flops_of_experts_on_one_device():

@@ -8,6 +8,7 @@ import re
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 import steps
 from in_process import has_passed, judge
@@ -244,3 +245,46 @@ def test_what_one_target_sets_does_not_reach_the_next():
         seen.clear()
         assert xrt.verify(functools.partial(target, sets=sets))
     assert (any(seen), jax.config.jax_enable_x64) == (False, False)
+
+
+def test_a_function_that_was_traced_with_no_mesh_says_so():
+    assert "fn was traced with no mesh set, since" in str(
+        xrt.verify(steps.linen_that_takes_no_mesh, **steps.GRID)
+    )
+
+
+def bias(weights, labels):
+    return jnp.zeros((*labels.shape, 128), jnp.bfloat16) + weights.astype(jnp.bfloat16)
+
+
+def embedding(weights, labels):
+    return weights.astype(jnp.bfloat16)[None][labels * 0]
+
+
+@pytest.mark.parametrize("layer", [bias, embedding])
+@pytest.mark.parametrize("factor", [1, 4])
+def test_a_gradient_that_is_summed_in_bfloat16_may_drift_but_not_be_scaled(layer, factor):
+    def target(mesh):
+        def loss(weights, labels):
+            losses = optax.softmax_cross_entropy_with_integer_labels(
+                layer(weights, labels).astype(float), labels
+            )
+            return losses.mean() * min(factor, mesh.size)
+
+        inputs = xrt.Generated((128,), float, low=-0.1, high=0.1), xrt.Generated((8, 16), int, high=128)
+        return xrt.Sharded(jax.grad(loss), inputs, (P(), P("x")))
+
+    assert column(xrt.verify(target).findings, "kind") == ["wrong_result"] * (factor > 1)
+
+
+def test_weights_that_a_warm_up_leaves_alone_are_not_counted_as_compared():
+    adam = optax.adam(optax.linear_schedule(0, 1, 9))
+
+    def step(state, x):
+        updates, moments = adam.update(jax.grad(steps.loss)(state[0], x), state[1])
+        return optax.apply_updates(state[0], updates), moments
+
+    init = xrt.Init(lambda key: (weights := jax.random.normal(key, W.shape), adam.init(weights)))
+    found = xrt.verify(lambda mesh: xrt.Sharded(step, (init, X), (P(), P("x"))))
+    assert (found.passed, column(found.outputs, "passed")) == (True, [None, True, True, True, True])
+    assert "Not compared: output 0: the step leaves it as it was" in str(found)

@@ -60,7 +60,7 @@ def explain(
         print(json.dumps(dataclasses.asdict(found) | study))
         return
     is_plain = study and not (found.fallbacks or found.unsupported)
-    print(found.summary if is_plain else found)
+    print("All of it runs on the devices." if is_plain else found)
     if study:
         print_study(study, text.console())
     if code:

@@ -31,6 +31,7 @@ _LIBRARIES = [
     Path(str(folder)).resolve()
     for folder in (PACKAGE, sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())
 ]
+_STATIC_HINT = "Every input is traced. Give a static argument to fn itself, with functools.partial."
 _settings: dict[str, dict[str, Any]] = {}
 
 
@@ -54,6 +55,7 @@ def users_code(doing: str, *not_theirs: type[Exception]) -> Iterator[None]:
         raise
     except (Exception, SystemExit) as error:
         hint = f"\n{HOST_OP_HINT}" if isinstance(error, NEEDS_VALUES) else ""
+        hint = f"\n{_STATIC_HINT}" if "Non-hashable static arguments" in str(error) else hint
         raise UserError(f"{doing} raised {with_users_traceback(error)}{hint}") from None
 
 

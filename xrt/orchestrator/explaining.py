@@ -34,6 +34,7 @@ from xrt.topology.group import GroupSize
 _ARRAY = re.compile(r"(host:)?(\w+)\[((?: *\d+ *,?)*)\]", re.ASCII)
 _MOST_DEVICES = 1024
 _STATIC = "static:"
+_MESH_HINT = "--mesh names the axes, as in --mesh data=2,model=2."
 _ARG_HINT = "For a function of arrays, describe each with --arg, such as --arg 'float32[8,8]'."
 
 
@@ -140,7 +141,14 @@ def _studied(
         "device_bytes": shape and shape.generation.device_bytes,
         **{
             at: getattr(study, at)
-            for at in ("collectives", "memory_bytes", "flops", "compute_seconds", "traffic_seconds")
+            for at in (
+                "collectives",
+                "memory_bytes",
+                "largest_inputs",
+                "flops",
+                "compute_seconds",
+                "traffic_seconds",
+            )
         },
         "findings": [{"kind": "rematerialization", "message": warning} for warning in study.warnings],
         "meshes": list(rows.values()),
@@ -168,7 +176,7 @@ def _what_leaves(name: str, axes: MeshAxes, request: Request) -> Explanation:
 
 def _with_hint(error: UserError) -> UserError:
     is_of_the_call = re.match(r"\S+(, on the mesh| must )", str(error))
-    return UserError(f"{error}\n{_ARG_HINT}") if is_of_the_call else error
+    return UserError(f"{error}\n{_MESH_HINT} {_ARG_HINT}") if is_of_the_call else error
 
 
 def _argument(given: object) -> object:

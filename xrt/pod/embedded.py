@@ -5,6 +5,7 @@ import itertools
 import os
 import secrets
 import tempfile
+import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -75,6 +76,8 @@ class EmbeddedRay:
         # Nodes that share a folder race to unpack a job's working directory. Its name is short, for sockets.
         folder = self._scratch / str(next(self._numbers))
         node, started = unstable.LocalNode(), set[psutil.Process]()
+        # A notebook's JAX warns of any fork. Ray's are each followed at once by an exec.
+        warnings.filterwarnings("ignore", r"os\.fork\(\) was called", RuntimeWarning, "subprocess")
         try:
             node.start(
                 head,

@@ -1,5 +1,6 @@
 """What `xrt explain` prints of a target's communication, memory and meshes."""
 
+import textwrap
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -12,7 +13,7 @@ from xrt.report.summary import print_findings, print_view
 from xrt.results.communication import grouped
 
 Row = Mapping[str, Any]
-_SHOWN = 12
+_SHOWN, _QUOTED = 12, 200
 _MAY_REWRITE = (
     "This is the program as XLA partitions it. The TPU compiler may still merge, move or rewrite collectives."
 )
@@ -40,6 +41,8 @@ def _costs(found: Row) -> Iterator[str]:
     inputs, outputs, temporaries = map(format_size, found["memory_bytes"].values())
     room = f", out of {format_size(found['device_bytes'])}" if found["slice"] else ""
     yield f"Memory{room}: {inputs} of inputs, {outputs} more of outputs, about {temporaries} of temporaries."
+    if largest := [f"{name} ({format_size(size)})" for name, size in found["largest_inputs"].items()]:
+        yield f"The largest: {', '.join(largest)}."
     if found["slice"]:
         longest = sorted(found["traffic_seconds"].items(), key=lambda pair: -pair[1])
         traffic = (f", {text.format_seconds(at)} over {axes}" for axes, at in longest if at)
@@ -73,7 +76,9 @@ def _ranking(found: Row) -> StageView:
     notes = [_MAYBE] * any(row["fits"] == "maybe" for row in ranked) + [_OTHER_LOADS] * found["loads_differ"]
     notes += ["They are ranked by time for a unit of `work`."] * (len({row["work"] for row in ranked}) > 1)
     for row in (row for row in found["meshes"] if "error" in row):
-        notes.append(f"Not on {_written(row['mesh'])}: {row['error'].splitlines()[0]}")
+        notes.append(
+            f"Not on {_written(row['mesh'])}: {textwrap.shorten(row['error'].splitlines()[0], _QUOTED)}"
+        )
     return StageView(
         "Meshes, the best first, with the least time for compute and each [axis]", None, [grid(rows)], notes
     )

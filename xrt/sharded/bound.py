@@ -138,8 +138,8 @@ class Bound:
             for at in self.inputs
         ]
 
-    def device_bytes(self, *, as_held: bool) -> tuple[int, int]:
-        """What the inputs take on a device, and the outputs that find no donated input of their size."""
+    def device_bytes(self, *, as_held: bool) -> tuple[list[int], int]:
+        """What each input takes on a device, and the outputs that find no donated input of their size."""
 
         def size(array: Array, own: Any) -> int:
             is_widened = crossing.is_packed(own.dtype) and array.dtype.kind in "if" and not as_held
@@ -148,7 +148,7 @@ class Bound:
 
         inputs = [size(at.array, at.leaf.type) for at in self.inputs]
         outputs = Counter(map(size, self.outputs, self.call.output_types))
-        return sum(inputs), sum((outputs - Counter(inputs[at] for at in self.donated)).elements())
+        return inputs, sum((outputs - Counter(inputs[at] for at in self.donated)).elements())
 
     def first_held(self, array: Array) -> list[Index]:
         """This host's parts that no earlier device has a copy of. Over all hosts, each part is there once."""

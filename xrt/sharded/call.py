@@ -12,9 +12,11 @@ from jax.sharding import Mesh, NamedSharding
 from xrt.graph import crossing
 from xrt.harness.user_code import UserError, users_code
 from xrt.runtime.errors import ArgumentError
-from xrt.sharded.specs import named_leaves, only_partitions
+from xrt.sharded.specs import explicit_axes, named_leaves, only_partitions
+from xrt.wording import first_line
 
 HIGHEST = "highest"
+_QUOTED = 160
 SEED = jax.ShapeDtypeStruct((), np.uint32)
 
 
@@ -27,7 +29,7 @@ def as_target_errors() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def tracing(mesh: Mesh, precision: str | None, what: str = "fn") -> Iterator[None]:
+def tracing(mesh: Mesh | None, precision: str | None, what: str = "fn") -> Iterator[None]:
     with (
         jax.set_mesh(mesh),
         jax.default_matmul_precision(precision or jax.config.values["jax_default_matmul_precision"]),
@@ -51,8 +53,9 @@ class UsersCall:
         updated: Collection[str] | None = None,
         what: str = "fn",
     ) -> None:
-        self.tree, self.types, self.mesh, self._what = tree, types, mesh, what
+        self.tree, self.types, self.mesh, self.what = tree, types, mesh, what
         self._traces: dict[str | None, jax.stages.Traced] = {}
+        self.why_no_mesh: str | None = None
 
         def call(*leaves: Any) -> tuple[Any, dict[str, Any]]:
             return with_updates(function, jax.tree.unflatten(tree, leaves), updated)
@@ -61,9 +64,22 @@ class UsersCall:
 
     def trace(self, precision: str | None) -> jax.stages.Traced:
         if precision not in self._traces:
-            with tracing(self.mesh, precision, self._what):
-                self._traces[precision] = self._jitted.trace(*self.types)
+            try:
+                self._traces[precision] = self._traced(precision, has_mesh=not self.why_no_mesh)
+            except UserError as error:
+                if explicit_axes(self.mesh) or self.why_no_mesh:
+                    raise
+                # Some code is written to be jitted with none, such as Flax's partitioned attention.
+                try:
+                    self._traces[precision] = self._traced(precision, has_mesh=False)
+                except UserError:
+                    raise error from None
+                self.why_no_mesh = first_line(error).partition(" raised ")[2][:_QUOTED]
         return self._traces[precision]
+
+    def _traced(self, precision: str | None, *, has_mesh: bool) -> jax.stages.Traced:
+        with tracing(self.mesh if has_mesh else None, precision, self.what):
+            return self._jitted.trace(*self.types)
 
     @property
     def any_trace(self) -> jax.stages.Traced:
@@ -103,7 +119,7 @@ class UsersCall:
     def trace_on_held(
         self, specs: Sequence[jax.ShapeDtypeStruct], precision: str | None
     ) -> jax.stages.Traced:
-        with tracing(self.mesh, precision, self._what):
+        with tracing(self.mesh, precision, self.what):
             return jax.jit(self.on_held(precision)).trace(*specs)
 
 

@@ -11,7 +11,7 @@ from xrt.sharded import flow, primitives
 from xrt.sharded.flow import Labels
 from xrt.sharded.specs import axes_in
 
-_SHARDED_DATA, _BFLOAT16 = "sharded data", "bfloat16"
+_SHARDED_DATA, _BATCH, _BFLOAT16 = "sharded data", "batch", "bfloat16"
 _BY_HAND = ("shard_map", "custom_partitioning")
 _AS_WRITTEN = {
     "psum_invariant": "psum",
@@ -25,19 +25,19 @@ class Lineage:
     sources: Sequence[str]  # Collectives and `shard_map` calls with their lines, the nearest first.
     axes: frozenset[Any]  # Of those collectives.
     has_sharded_data: bool
+    has_batch: bool  # An input that is no state.
     has_bfloat16: bool
     draws_by_shard: bool  # Its random numbers follow from the shards' shapes or places, and so from the mesh.
 
 
-def lineages(jaxpr: Any, are_sharded: Sequence[bool]) -> list[Lineage]:
+def lineages(jaxpr: Any, are_sharded: Sequence[bool], are_state: Sequence[bool]) -> list[Lineage]:
     """`are_sharded` is of the inputs. If none is, the function must shard them itself, so all count."""
     graph = flow.opened(jaxpr, keeps=["custom_partitioning"])
     draws = dict(_draws_by_shard(graph))
     order = {node: position for position, node in enumerate(graph.walk())}
     given = {
-        value: frozenset([_SHARDED_DATA])
-        for value, is_sharded in zip(graph.inputs, are_sharded, strict=True)
-        if is_sharded or not any(are_sharded)
+        value: frozenset([_SHARDED_DATA] * (is_sharded or not any(are_sharded)) + [_BATCH] * (not is_state))
+        for value, is_sharded, is_state in zip(graph.inputs, are_sharded, are_state, strict=True)
     }
 
     def step(node: Node, inputs: Sequence[Labels]) -> Labels:
@@ -53,7 +53,7 @@ def lineages(jaxpr: Any, are_sharded: Sequence[bool]) -> list[Lineage]:
 
     def lineage(labels: Labels) -> Lineage:
         nodes = sorted(
-            labels - {_SHARDED_DATA, _BFLOAT16}, key=lambda node: (node.op in _BY_HAND, -order[node])
+            labels - {_SHARDED_DATA, _BATCH, _BFLOAT16}, key=lambda node: (node.op in _BY_HAND, -order[node])
         )
         alike = [
             f"random numbers at {node.source.place}, from the same key on every shard along {', '.join(axes)}"
@@ -65,6 +65,7 @@ def lineages(jaxpr: Any, are_sharded: Sequence[bool]) -> list[Lineage]:
             list(sources),
             frozenset(at for node in nodes for at in flow.axes_of(node)),
             _SHARDED_DATA in labels,
+            _BATCH in labels,
             _BFLOAT16 in labels,
             not labels.isdisjoint(draws),
         )

@@ -27,6 +27,10 @@ from xrt.sharded.tally import Comparison, Sums, Tally, Tolerance, is_drowned
 
 _NOT_NUMBERS = "choose inputs that give numbers, as real weights and optimizer state do"
 _DROWNED = "drowned in rounding noise, in which no bug could show"
+_IDLE = (
+    "the step leaves it as it was, so no bug in its update could show; "
+    "if the learning rate starts at 0, start from a later step"
+)
 
 
 @dataclass(frozen=True)
@@ -42,7 +46,13 @@ class Outputs:
     """Every host of the group makes the same calls."""
 
     def __init__(
-        self, bench: Bench, checker: Checker, bound: Bound, lineages: Sequence[Lineage], reference: str | None
+        self,
+        bench: Bench,
+        checker: Checker,
+        bound: Bound,
+        lineages: Sequence[Lineage],
+        reference: str | None,
+        idle: Sequence[str],
     ) -> None:
         self._bench, self._checker, self._bound, self._reference = bench, checker, bound, reference
         self._lineages = {array.name: own for array, own in zip(bound.outputs, lineages, strict=True)}
@@ -53,6 +63,7 @@ class Outputs:
             )
             for array in bound.outputs
         }
+        self._idle = idle
         self.rows: dict[str, Row] = {}
 
     def refuse(self, why: str) -> None:
@@ -98,7 +109,7 @@ class Outputs:
             for name, row in zip(self._arrays, rows, strict=True)
         )
         for row in rows:
-            if row["detail"] == _DROWNED and has_evidence:
+            if row["detail"] in (_DROWNED, _IDLE) and has_evidence:
                 row.update(passed=None, devices=[])
             elif row["detail"] == _DROWNED:
                 row["detail"] += (
@@ -119,7 +130,7 @@ class Outputs:
         if copies or odd:
             return row | _figures(tally.differing) | self._wrong(name, copies, odd)
         row |= _figures(tally.differing if tally.differing.count else tally.every)
-        if why := _why_not_compared(tally):
+        if why := _IDLE if name in self._idle else _why_not_compared(tally):
             return row | self._not_compared(name, why)
         return row | {"passed": True, "share": 0.0}
 

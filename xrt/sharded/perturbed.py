@@ -174,6 +174,8 @@ class _Interpreter:
                 toss = functools.partial(coins.toss, operands[at].shape)
                 operands[at] = self._move(operands[at], size, toss, operands[at].dtype)
         results = self.meshes.bind(node.eqn, operands, params)
+        if rounding.drifts:
+            results = [self._drifted(node, operands, results[0], coins)]
         if node.op == "mul" and not any(value.is_constant for value in node.inputs):
             moved = self._result(node, rounding, results[0], flow.dtype_of(node.outputs[0]), coins)
             return [_unless_by_one(*operands, results[0], moved)]
@@ -191,6 +193,30 @@ class _Interpreter:
             else result
             for result, value in zip(results, node.outputs, strict=True)
         ]
+
+    def _drifted(self, node: Node, operands: list[Any], total: Any, coins: _Coins) -> Any:
+        """Moves it by its own distance from the sum in float32, and by that of the other elements."""
+
+        def summed(change: Callable[[Any], Any]) -> Any:
+            wide, params = (
+                [change(_wide(at)) if is_inexact(at.dtype) else at for at in operands],
+                node.eqn.params,
+            )
+            if node.op.startswith("scatter"):  # Its parameters hold the addition, in the narrow dtype.
+                scatter: Any = lax.scatter_sub if node.op == "scatter-sub" else lax.scatter_add
+                return scatter(*wide, params["dimension_numbers"], mode=params["mode"])
+            return self.meshes.bind(node.eqn, wide, params)[0]
+
+        def either_way(values: Any, shape: Shape) -> Any:
+            words, bit = coins.toss(shape)
+            return jnp.where(words & bit == 0, values, -values)
+
+        sizes = jnp.nan_to_num(abs(summed(abs)), posinf=0)
+        drift = jnp.nan_to_num(_wide(total) - summed(lambda at: at), posinf=0, neginf=0)
+        shares = jnp.where(sizes > 0, drift / sizes, 0)
+        usual = sizes * jnp.sqrt(jnp.square(shares).sum() / jnp.maximum(1, (sizes > 0).sum()))
+        moved = _wide(total) + self.amplitude * (either_way(drift, ()) + either_way(usual, total.shape))
+        return moved.astype(total.dtype)
 
     def _result(
         self, node: Node, rounding: Rounding, result: Any, dtype: np.dtype[Any], coins: _Coins

@@ -47,6 +47,7 @@ class Rounding:
     # Replaces `terms` for the outputs that it reaches after each shard has cast its part of the sum down.
     narrowed_terms: float = 0
     operands_as_bfloat16: bool = False
+    drifts: bool = False  # Its running total is in 16 bits, which may round the same way time after time.
     is_exact_on_whole_numbers: bool = False
     # A saturated tanh is 1 on every device, and a GELU's gradient magnifies any other value. NumPy's is not.
     moves_when_saturated: bool = False
@@ -172,6 +173,7 @@ def _of_sum(node: Node, setting: Setting, ways: int, cast: np.dtype[Any] | None,
         terms=math.sqrt(operands + own * split),
         narrowed_terms=math.sqrt(operands + _variance(epsilon(cast)) * split) if cast else 0,
         operands_as_bfloat16=passes == _BFLOAT16,
+        drifts=node.op in primitives.REDUCTIONS and _epsilon(node.outputs) > _FLOAT32,
     )
 
 

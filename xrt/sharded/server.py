@@ -1,6 +1,7 @@
 """Tries a target in its sandbox, on as many CPU devices as the pod has."""
 
 import contextlib
+import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -10,13 +11,14 @@ from typing import Any
 import jax
 import numpy as np
 
-from xrt.harness.agreement import PROGRAM
+from xrt.harness.agreement import PROGRAM, digest
 from xrt.harness.arrays import Block, all_of
 from xrt.harness.provenance import Provenance, recording_reads
 from xrt.runtime import unstable
 from xrt.runtime.shardings import Index, Shape, slices
 from xrt.runtime.unstable import Device
 from xrt.sharded import target
+from xrt.sharded.bits import raw
 from xrt.sharded.bound import Bound, Input, probe_file
 from xrt.sharded.call import HIGHEST
 from xrt.sharded.communication.survey import Survey
@@ -75,6 +77,7 @@ class Outline:
     noise_dtypes: Sequence[np.dtype[Any]]
     noises: Mapping[str | None, Sequence[Noise]]
     fingerprint: Mapping[str, str]  # Of the inputs that it had.
+    unchanged: Sequence[bool]  # Whether it has the bits of an input that is state.
 
 
 class TargetServer:
@@ -105,13 +108,14 @@ class TargetServer:
             # Most of the default reference's mistakes show here, without running it.
             ranges, needs = reference.ranges, [reference.bytes_needed(noises) for noises in range(3)]
         are_sharded = [any(map(axes_in, item.array.spec.partitions)) for item in bound.inputs]
+        inputs, outputs = bound.device_bytes(as_held=True)
         return Description(
             [item.array for item in bound.inputs],
             bound.outputs,
             dict(bound.mesh.shape),
             paths_of(bound),
             made=[leaf.name for leaf in bound.leaves if leaf.made],
-            device_bytes=sum(bound.device_bytes(as_held=True)),
+            device_bytes=sum(inputs) + outputs,
             notes=list(_notes(bound)),
             provenance=None if self._devices else provenance_of(name, bound, [*self._read[name], *read]),
             fingerprint={**bound.fingerprint, PROGRAM: checked.text},
@@ -120,7 +124,7 @@ class TargetServer:
             has_own_reference=bound.sharded.reference is not None,
             is_timed_otherwise=timed is not checked,
             ranges=ranges,
-            lineages=lineages(unstable.plain_jaxpr(bound.trace(HIGHEST)), are_sharded),
+            lineages=lineages(unstable.plain_jaxpr(bound.trace(HIGHEST)), are_sharded, _are_state(bound)),
             reference_bytes=needs,
             platform=bound.mesh.devices.flat[0].platform.upper(),
         )
@@ -147,10 +151,16 @@ class TargetServer:
     def compute(self, order: Order) -> Outline:
         bound, reference = self._build(order.target, order.mesh, order.sent)
         inputs = [self._whole(order, number, item) for number, item in enumerate(bound.inputs)]
+        state = {_bits(np.asarray(at)) for at in itertools.compress(inputs, _are_state(bound))}
         computed = reference.compute(inputs, order.seed, order.is_tpu, order.precisions)
+        unchanged = [bool(state) and _bits(values) in state for values in computed.expected]
         dtypes = [values.dtype for values in computed.expected]
         noise_dtypes = [at.deviations.dtype for at in next(iter(computed.spreads.values()), ())]
-        self._held = order, computed, Outline(dtypes, noise_dtypes, computed.noises, bound.fingerprint)
+        self._held = (
+            order,
+            computed,
+            Outline(dtypes, noise_dtypes, computed.noises, bound.fingerprint, unchanged),
+        )
         return self._held[2]
 
     def expected(self, number: int, box: Index) -> np.ndarray:
@@ -185,7 +195,21 @@ class TargetServer:
         return values.item() if leaf.type.weak_type and not values.ndim else values
 
 
+def _are_state(bound: Bound) -> list[bool]:
+    return [bool(leaf.made) or at in bound.donated for at, leaf in enumerate(bound.leaves)]
+
+
+def _bits(values: np.ndarray) -> tuple[Shape, str]:
+    return values.shape, digest(raw(values))
+
+
 def _notes(bound: Bound) -> Iterator[str]:
+    calls = dict.fromkeys([bound.call, *(leaf.made.by for leaf in bound.leaves if leaf.made)])
+    yield from (
+        f"{at.what} was traced with no mesh set, since with one it raised {at.why_no_mesh}"
+        for at in calls
+        if at.why_no_mesh
+    )
     for leaf in bound.leaves:
         if leaf.narrowed_from:
             yield f"{leaf.name} is {leaf.narrowed_from}, and ran as {leaf.type.dtype}"

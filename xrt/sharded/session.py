@@ -61,6 +61,7 @@ class Brief:
     tolerances: Mapping[str | None, Sequence[Tolerance]] = field(default_factory=dict)
     noisy: Sequence[str | None] = ()  # The precisions whose noise counts.
     fingerprint: Mapping[str, str] = field(default_factory=dict)  # Of the inputs that the reference had.
+    idle: Sequence[str] = ()  # The outputs that the batch feeds, and that equal the state all the same.
     transfers: Sequence[Transfer] = ()
 
 
@@ -120,7 +121,9 @@ class Session:
         agree(group, {PROGRAM: self._checked.text})
         together(group, lambda: _check_like_the_drivers(bound, self._brief.preparation), UserError)
         self._checker = Checker(bench, name)
-        self._outputs = Outputs(bench, self._checker, bound, self._brief.lineages, self._brief.reference)
+        self._outputs = Outputs(
+            bench, self._checker, bound, self._brief.lineages, self._brief.reference, self._brief.idle
+        )
         self._inputs: list[Result] = []
         self._standards: list[Expectation] = []
         for note in self._brief.notes:

@@ -84,7 +84,7 @@ def checked(name: str, shape: Shape, place: Place, mesh: Mesh) -> NamedSharding:
         if axis not in mesh.shape:
             raise UserError(
                 f"{name} has {spec}, but the mesh {dict(mesh.shape)} has no axis {axis!r}. "
-                f"Name the axes, as in `mesh: {{{axis}: -1}}` for a stage or `--mesh {axis}=4` for xrt explain."
+                f"Name the axes, as in `mesh: {{{axis}: -1}}`, or `--mesh {axis}=4` for xrt explain."
             )
         if used.count(axis) > 1:
             raise UserError(f"{name} has {spec}, which uses the axis {axis!r} twice")
@@ -126,10 +126,12 @@ def mesh_of(places: Iterable[Any], given: Mesh) -> Mesh:
 
 
 def flat_places(name: str, given: Any, tree: Any, of: str) -> list[Place]:
-    """One for each leaf. Static fields are not compared, since an `Init` makes its own each time."""
+    """One for each leaf. Only names are matched: an `Init` makes new static fields each time, and NNX gives
+    the specs of a module as a `State`.
+    """
     prefix, whole = as_tuple(given), jax.tree.unflatten(tree, range(tree.num_leaves))
 
-    def matched(own: Any, node: Any) -> Iterator[Place]:
+    def matched(own: Any, node: Any, path: tuple[Any, ...] = ()) -> Iterator[Place]:
         if isinstance(own, Place):
             yield from [own] * len(jax.tree.leaves(node))
             return
@@ -138,19 +140,33 @@ def flat_places(name: str, given: Any, tree: Any, of: str) -> list[Place]:
                 f"{name} must hold PartitionSpecs, such as P('x'), or NamedShardings; found {own!r}"
             )
         ours, theirs = _children(own), _children(node)
-        if list(ours) != list(theirs):
-            trees = jax.tree.structure(prefix, is_leaf=lambda at: isinstance(at, Place)), tree
-            have, want = (jax.tree.unflatten(at, [...] * at.num_leaves) for at in trees)
-            forms = f"{name} has the form {have}, but the {of} have the form {want}"
-            raise UserError(forms.replace("Ellipsis", "*"))
-        for key, child in ours.items():
-            yield from matched(child, theirs[key])
+        filled = {key: child for key, child in theirs.items() if jax.tree.leaves(child)}
+        if filled.keys() - ours.keys() or any(
+            jax.tree.leaves(ours[key]) for key in ours.keys() - theirs.keys()
+        ):
+            raise UserError(_unlike(name, of, path, own, node))
+        for key, child in filled.items():
+            yield from matched(ours[key], child, (*path, key))
 
     return list(matched(prefix, as_tuple(whole)))
 
 
-def _children(node: Any) -> dict[Any, Any]:
-    return dict(jax.tree.leaves_with_path(node, is_leaf=lambda at: at is not node))
+def _unlike(name: str, of: str, path: Sequence[Any], own: Any, node: Any) -> str:
+    def form(tree: Any) -> str:
+        keys = list(_children(tree))
+        if keys == [""]:
+            return "*"
+        if type(tree) is tuple:
+            return str((...,) * len(keys)).replace("Ellipsis", "*")
+        return f"{type(tree).__name__}({', '.join(keys)})"
+
+    where = f" at {'.'.join(path)}" if path else ""
+    return f"{name} has the form {form(own)}{where}, but the {of} have the form {form(node)}"
+
+
+def _children(node: Any) -> dict[str, Any]:
+    children = jax.tree.leaves_with_path(node, is_leaf=lambda at: at is not node)
+    return {leaf_name("", path): child for path, child in children}
 
 
 def as_tuple(tree: Any) -> Any:

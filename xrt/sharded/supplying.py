@@ -92,8 +92,15 @@ class Supplier:
             else f"the target on one {described.platform} device"
         )
         tolerances = {at: self._tolerances(outline.noises.get(at)) for at in self._judged}
+        idle = [
+            array.name
+            for array, lineage, is_unchanged in zip(
+                described.outputs, described.lineages, outline.unchanged, strict=True
+            )
+            if is_unchanged and lineage.has_batch and is_inexact(array.dtype) and array.size > 1
+        ]
         brief = self._brief(
-            reference=f"{what}{where}", tolerances=tolerances, fingerprint=outline.fingerprint
+            reference=f"{what}{where}", tolerances=tolerances, fingerprint=outline.fingerprint, idle=idle
         )
         return Supply(arrays, brief, described.fingerprint)
 

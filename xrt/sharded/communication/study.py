@@ -1,5 +1,6 @@
 """What a target would take on one mesh of a slice that is not here. It answers in a sandbox."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -24,6 +25,7 @@ class Study:
     collectives: Sequence[Mapping[str, Any]]
     warnings: Sequence[str]
     memory_bytes: Mapping[str, int]  # Inputs, outputs that reuse no input, and an estimate of temporaries.
+    largest_inputs: Mapping[str, int]
     flops: float
     work: float | None
     input_shapes: Sequence[Sequence[int]]
@@ -40,8 +42,22 @@ class StudyServer:
             bound = Bound(sharded, mesh)
             bound.call.trace(None)  # Or the outputs would be learnt from another trace.
             (found, partitioned), (inputs, outputs) = bound.surveyed(), bound.device_bytes(as_held=False)
-        memory = {"inputs": inputs, "outputs": outputs, "temporaries": temporary_bytes(partitioned.module)}
-        known = found.warnings, memory, found.flops, sharded.work, [at.array.shape for at in bound.inputs]
+        memory = {
+            "inputs": sum(inputs),
+            "outputs": outputs,
+            "temporaries": temporary_bytes(partitioned.module),
+        }
+        largest = dict(
+            Counter(dict(zip((at.name for at in bound.leaves), inputs, strict=True))).most_common(2)
+        )
+        known = (
+            found.warnings,
+            memory,
+            largest,
+            found.flops,
+            sharded.work,
+            [at.array.shape for at in bound.inputs],
+        )
         if shape is None:
             return Study(rows_of(found.transfers, np.arange(mesh.size), None), *known)
         group = stand_in_group(shape, slices)
