@@ -5,7 +5,7 @@ import pytest
 from benches import memory_of
 
 import xrt
-from xrt.runtime import startup
+from xrt.runtime import lowering, startup
 from xrt.stages.spmd.checks.fixture import Fixture
 
 _patches = pytest.MonkeyPatch()
@@ -79,12 +79,12 @@ def draw_other_inputs():
 
 def build_other_programs():
     """They give the same results, so only the fingerprint can tell."""
-    real = xrt.Program.from_function
+    real = lowering.lower
 
-    def fenced(function, *specs, **options):
-        return real(lambda *given: jax.lax.optimization_barrier(function(*given)), *specs, **options)
+    def fenced(function, *more):
+        return real(lambda *given: jax.lax.optimization_barrier(function(*given)), *more)
 
-    _patches.setattr(xrt.Program, "from_function", fenced)
+    _patches.setattr(lowering, "lower", fenced)
 
 
 def reverse_devices():

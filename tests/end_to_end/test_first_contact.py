@@ -16,6 +16,7 @@ def contact(folder, *overrides):
 
 
 @pytest.mark.processes
+@pytest.mark.any_jax
 def test_every_assumption_is_tried_and_the_kill_comes_last(tmp_path):
     ended, outcomes = contact(tmp_path)
     assert ended.returncode == 0, ended.stdout

@@ -76,6 +76,7 @@ def test_smoke_through_ray_job_submit_keeps_its_relative_output_in_a_lasting_pla
     )
 
 
+@pytest.mark.any_jax
 def test_scaling_over_every_kind_of_path_through_ray_job_submit(sim, tmp_path):
     few = {"size": "64KiB", "runs": 2, "warmup": 0, "repeats": 2}
     stages = {"collective": {"op": ["reduce_scatter", "all_to_all"], **few}, "link": few}
@@ -117,6 +118,7 @@ def test_a_stopped_job_leaves_no_host_and_resumes_as_another(sim, tmp_path):
     support.assert_each_row_once(run)
 
 
+@pytest.mark.any_jax
 def test_the_simulation_stays_on_loopback(sim):
     assert support.listening_addresses(support.family(sim.process.pid)) == {"127.0.0.1"}
     assert {"127.0.0.1"} <= sim.dialled() <= {"127.0.0.1", "localhost", socket.gethostname()}

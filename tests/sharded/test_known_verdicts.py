@@ -36,8 +36,10 @@ def test_there_are_eleven_right_programs_and_twelve_wrong():
     assert [sum(name.startswith(kind) for name in NAMES) for kind in ("right", "wrong")] == [11, 12]
 
 
-@pytest.mark.parametrize("hosts", [2, 3])
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("hosts", [pytest.param(2, marks=pytest.mark.any_jax), 3])
+@pytest.mark.parametrize(
+    "name", [pytest.param(at, marks=[pytest.mark.any_jax] * ("large" in at)) for at in NAMES]
+)
 def test_a_program_gets_its_verdict(run, tmp_path, name, hosts):
     result = run(name, hosts=hosts)
     kinds = [] if name.startswith("right") else ["not_compared" if "nan" in name else "wrong_result"]

@@ -17,6 +17,7 @@ from support import ROOT, column, finish, live_gang, on_host
 
 import xrt
 from xrt.config.load import load_config
+from xrt.sharded.expected import expected_by
 from xrt.sharded.trials import Computation
 from xrt.stages import KINDS
 from xrt.stages.fuzz.random_programs import random_program
@@ -82,8 +83,8 @@ def test_the_checks_are_distinct_and_their_shards_tell_places_apart():
     for name, trial in trials.items():
         if isinstance(trial, Computation):
             bound = trial.bound
-            inputs = bound.arguments([item.values for item in bound.inputs])
-            expected = bound.expected(bound.sharded.reference(*inputs), "")
+            inputs = bound.call.arguments([leaf.values for leaf in bound.leaves])
+            expected = expected_by(bound.sharded.reference, inputs, bound)
             for output, whole in zip(bound.outputs, expected, strict=True):
                 places = bound.sharding(output).devices_indices_map(whole.shape).values()
                 shards = {str(place): whole[place].tobytes() for place in places}

@@ -110,8 +110,12 @@ def _references(held: object, opens_all: bool) -> Iterator[object]:
             fields = getattr(held, "__dict__", {})
             home = getattr(sys.modules.get(type(held).__module__), "__file__", None)
             # A library's object may hold caches. A jitted function is one, and wraps the user's.
-            if opens_all or (home and not is_library(home)):
-                yield from (fields, type(held))
+            if opens_all:
+                yield type(held)
+                with contextlib.suppress(TypeError):  # It was imported, and has no state to be pickled.
+                    yield held.__getstate__()
+            elif home and not is_library(home):
+                yield fields
             elif dataclasses.is_dataclass(held):
                 yield from (fields.get(at.name) for at in dataclasses.fields(held))
             yield fields.get("__wrapped__")
