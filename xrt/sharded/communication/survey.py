@@ -27,6 +27,7 @@ _OPS = {
     "collective-broadcast": "broadcast",
 }
 _WARNING = re.compile(r"Involuntary full rematerialization\. (.*)")
+_ON_ONE_DEVICE = re.compile(r"\{(maximal|single_device)\b")  # As JAX 0.10 and 0.12 write it.
 _ARGUMENT = re.compile(r'op_name="(?:Arg_|arguments\[)(\d+)')
 _MOVE = re.compile(r"from sharding (.*?) to (.*?) (?:efficiently|without).*? = (\w+\[[\d,]*\])")
 
@@ -223,8 +224,8 @@ def _flops(instruction: Instruction) -> float:
 
 def _warnings(partitioned: Partitioned, names: Sequence[str]) -> list[str]:
     said, details = Counter[str](), {}
-    # A callback runs on one device, a "maximal" sharding, and no constraint can change that.
-    for warning in (at for at in _WARNING.findall(partitioned.log) if "{maximal" not in at):
+    # A callback runs on one device, and no constraint can change that.
+    for warning in (at for at in _WARNING.findall(partitioned.log) if not _ON_ONE_DEVICE.search(at)):
         move, source = _MOVE.search(warning), innermost(partitioned.module.stack(warning))
         shards, where = f" of {move[3]}" if move else "", f" at {source.place}" if source else ""
         array = names[int(argument[1])] if (argument := _ARGUMENT.search(warning)) else "an array"
