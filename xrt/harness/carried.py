@@ -12,13 +12,12 @@ import jax
 MAIN = "__main__"
 # A script sets these at its top, and they change what its functions compute.
 _SETTINGS = (
-    *(
-        "jax_enable_x64",
-        "jax_default_matmul_precision",
-        "jax_default_prng_impl",
-        "jax_threefry_partitionable",
-    ),
-    *("jax_numpy_dtype_promotion", "jax_numpy_rank_promotion"),
+    "jax_enable_x64",
+    "jax_default_matmul_precision",
+    "jax_default_prng_impl",
+    "jax_threefry_partitionable",
+    "jax_numpy_dtype_promotion",
+    "jax_numpy_rank_promotion",
 )
 
 PICKLED: dict[str, bytes] = {}

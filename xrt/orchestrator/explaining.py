@@ -28,7 +28,7 @@ from xrt.sharded.bound import Bound
 from xrt.sharded.communication.partitioning import PartitioningError
 from xrt.sharded.communication.study import Study
 from xrt.sharded.launchers import traced_for
-from xrt.topology.axes import ONE_AXIS, MeshAxes, axis_types_text, mesh_text
+from xrt.topology.axes import AXIS_NAME, ONE_AXIS, MeshAxes, axis_types_text, mesh_text
 from xrt.topology.group import GroupSize
 
 _ARRAY = re.compile(r"(host:)?(\w+)\[((?: *\d+ *,?)*)\]", re.ASCII)
@@ -95,7 +95,7 @@ def _size(shape: SliceShape, slices: int) -> GroupSize:
 def _axes(request: Request, shape: SliceShape | None) -> tuple[MeshAxes, list[str]]:
     """With the axes that were named without a size. Each of those stands here as 1."""
     parts = [at.strip() for at in (request.mesh or ONE_AXIS).strip(" {}").replace(":", "=").split(",")]
-    free = [at for at in parts if re.fullmatch(r"[^\W\d][\w-]*", at)]
+    free = [at for at in parts if AXIS_NAME.fullmatch(at)]
     mesh = values.parse("--mesh", mesh_text, ",".join(f"{at}=1" if at in free else at for at in parts))
     types = values.parse("--axis-types", axis_types_text, request.axis_types)
     axes = values.parse("--mesh", lambda _: MeshAxes.of(str(mesh), types, request.across_slices), None)

@@ -200,9 +200,8 @@ class Gang:
         return {part: host for host in sorted(held, reverse=True) for part in held[host]}
 
     def kept_block(self, host: int, name: str, part: Index, box: Index) -> Block:
-        block: Block = self._actors.call("kept_block", {host: (name, part, box)}, f"while sending {name}")[
-            host
-        ]
+        answers = self._actors.call("kept_block", {host: (name, part, box)}, f"while sending {name}")
+        block: Block = answers[host]
         return block
 
     def run_case(

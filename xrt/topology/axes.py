@@ -17,7 +17,7 @@ from xrt.topology.group import Group, GroupSize
 from xrt.wording import plural, unknown
 
 ONE_AXIS, EXPLICIT = "-1", "explicit"
-_NAME = re.compile(r"[^\W\d][\w-]*")
+AXIS_NAME = re.compile(r"[^\W\d][\w-]*")
 _axis_type = values.choice("axis type", ("auto", EXPLICIT))
 
 
@@ -39,7 +39,7 @@ def axis_types_text(value: object) -> str | None:
     return ",".join(f"{name}={_axis_type(kind)}" for name, kind in types.items())
 
 
-def sizes_of(mesh: str) -> dict[str, int]:
+def _sizes_of(mesh: str) -> dict[str, int]:
     if "=" in mesh:
         return {name: int(size) for name, size in (axis.split("=") for axis in mesh.split(","))}
     return dict(zip(meshes.AXES, values.sides_of(mesh), strict=False))
@@ -56,7 +56,7 @@ def _pairs(value: object, example: str) -> dict[str, object]:
         raise ValueError(f"expected a mapping such as {example}, found {value!r}")
     names = [name.strip() for name, _ in pairs]
     for name in names:
-        if not _NAME.fullmatch(name):
+        if not AXIS_NAME.fullmatch(name):
             raise ValueError(f"an axis has a name such as data, found {name!r}")
         if names.count(name) > 1:
             raise ValueError(f"the axis {name} is named twice")
@@ -91,7 +91,7 @@ class MeshAxes:
     @classmethod
     def of(cls, mesh: str, axis_types: str | None = None, across_slices: str | None = None) -> Self:
         """Takes the parsed parameters. Raises ValueError if they do not go together."""
-        sizes = sizes_of(mesh)
+        sizes = _sizes_of(mesh)
         types = _pairs(axis_types, "") if _has_names(axis_types) else dict.fromkeys(sizes, axis_types)
         for key, name in [*(("axis_types", at) for at in types), ("across_slices", across_slices)]:
             if name is not None and name not in sizes:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from xrt.config.hardware import Generation
+from xrt.harness.collectives import OPS
 from xrt.sharded.communication.survey import Transfer
 from xrt.topology.wiring import Site, Wiring
 
@@ -38,17 +39,9 @@ def _seconds_a_byte(op: str, sites: Sequence[Site], wiring: Wiring, generation: 
         for along, ring in zip(zip(*chips, strict=True), wiring.rings, strict=True)
     )
     link = peaks.ici_link or peaks.ici_all_links / (2 * len(wiring.rings))
-    within = _share(op, len(chips)) / (links * link * _GIGA) if links else 0
-    # A slice's chips share out what it sends to the others, except in an exchange of all with all.
-    between = _share(op, slices) / (1 if op == "all_to_all" else len(chips))
+    within = OPS[op].bus_factor(len(chips)) / (links * link * _GIGA) if links else 0
+    between = OPS[op].dcn_factor(len(chips) * slices, slices) if slices > 1 else 0
     return max(within, between / (peaks.dcn * _GIGA) if peaks.dcn else 0)
-
-
-def _share(op: str, members: int) -> float:
-    """Of nccl-tests' S, what each member must send."""
-    if op in ("ppermute", "broadcast"):
-        return float(members > 1)
-    return (2 if op == "all_reduce" else 1) * (members - 1) / members
 
 
 def _links(places: Sequence[int], ring: int | None) -> int:

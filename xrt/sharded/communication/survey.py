@@ -209,9 +209,8 @@ def _flops(instruction: Instruction) -> float:
         summed, ragged = (
             numbers(instruction.attribute(f"lhs_{at}_dims")) for at in ("contracting", "ragged")
         )
-        groups = (
-            instruction.operands[2].arrays[0].shape[-1] if set(ragged) & set(summed) else 1
-        )  # They share them.
+        # Where the summed dimension is the ragged one, the groups share its terms out.
+        groups = instruction.operands[2].arrays[0].shape[-1] if set(ragged) & set(summed) else 1
         terms = math.prod(left[at] for at in summed) / groups
     else:
         kernel = instruction.attribute("dim_labels").partition("_")[2]
