@@ -7,3 +7,4 @@ stages:
   link: {scope: auto, size: 4MiB, runs: 7, warmup: 1}
   collective: {op: [all_reduce, all_gather, all_to_all], size: 4MiB, runs: 5, warmup: 1}
   spmd: {check: [smoke, hosts]}
+  soak: {duration: 20}

@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from xrt.analysis.grouping import grouped
+from xrt.results.traits import described
 
 # How often a thing is measured does not change what it is.
 _SAMPLING = ("runs", "warmup")
@@ -58,6 +59,8 @@ def read_off(cases: pa.Table, timings: pa.Table) -> Readings:
     setting = ["stage", "case_id", "op", "fabric", "hops", "bytes", "work", "work_unit", "collective"]
     for sample, rows in grouped(timings, [*setting, *Unit._fields]):
         case = by_key[sample["stage"], sample["case_id"]]
+        if described(case)["traits"].get("judges_own_speed"):
+            continue
         params = json.loads(case["params"])
         given = {name: value for name, value in params.items() if name not in _SAMPLING and value is not None}
         like = Like(

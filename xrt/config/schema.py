@@ -89,7 +89,9 @@ class RetryConfig:
 @dataclass(frozen=True)
 class DrillConfig:
     kind: str | None = None
-    host: int = 0
+    host: int | None = None  # That of `device`, or else 0.
+    device: int | None = None
+    rate: float = 1
     stage: str | None = None
     times: int = 1
     delay: float = 0.25
@@ -164,7 +166,8 @@ _PARSERS: dict[str, dict[str, Callable[[Any], Any]]] = {
     | {"kind": values.choice("pod kind", ("auto", "local", "slice", "nodes")), "topology": values.topology}
     | {"platform": values.choice("platform", ("auto", "tpu", "cpu"))},
     "drill": {"host": values.integer(0), "times": values.integer(1), "delay": _seconds}
-    | {"kind": values.choice("drill", DRILLS)},
+    | {"kind": values.choice("drill", DRILLS), "device": values.integer(0)}
+    | {"rate": _within("a share above 0 and up to 1, such as 0.01", lambda value: 0 < value <= 1)},
 }
 
 
@@ -183,6 +186,10 @@ def checked(config: Config) -> Config:
         config = replace(config, **{name: replace(getattr(config, name), **parsed)})
     for name, floor in config.accept.floors.items():
         values.parse(f"accept.floors.{name}", _rate, floor)
+    if config.drill.kind != "corrupt" and (config.drill.device is not None or config.drill.rate != 1):
+        raise InputError(
+            f"drill.device and drill.rate are for a corrupt drill, and this is {config.drill.kind}"
+        )
     if config.drill.stage is not None and config.drill.stage not in config.stages:
         raise InputError(f"drill.stage: {unknown('stage', config.drill.stage, config.stages)}")
     runtime = RuntimeConfig(

@@ -27,7 +27,6 @@ from xrt.runtime.data import Data
 from xrt.runtime.errors import ProgramError
 from xrt.runtime.executable import Executable
 from xrt.runtime.program import Program
-from xrt.runtime.shardings import Index
 from xrt.runtime.unstable import Device
 from xrt.topology.group import Group
 from xrt.wording import numbered
@@ -51,7 +50,7 @@ class Loop:
         brief: Any = None,
         runs: int = 1,
         warmup: int = 0,
-        kept: Mapping[str, Mapping[Index, Any]] | None = None,
+        kept: Mapping[str, Any] | None = None,
     ) -> None:
         self.client, self.group, self.seed = client, group, seed
         self.inputs, self.brief, self.runs, self.warmup = inputs, brief, runs, warmup
@@ -64,12 +63,14 @@ class Loop:
         self.warnings: list[Finding] = []  # These do not fail it.
         self.files: dict[str, bytes] = {}  # By name. The run keeps them in `files_folder`.
         self.files_folder = "files"
-        self.kept = dict(kept or {})  # Parts of arrays, from a case's preparation for the case itself.
+        self.kept = dict(kept or {})  # What one call of a case leaves for its next.
+        self.answer: object = None  # To the driver's brief.
+        self.iteration = 0  # Of the samples that are taken now. Below 0, they are not kept.
         # A device can be the end of two transfers at once.
         self._threads = [ThreadPoolExecutor(1, HELPER_THREADS) for _ in range(2 * len(self.devices))]
         self._tracer = tracing.Tracer() if trace else None
         self._epoch = time.time() - time.perf_counter()
-        self._iteration = self._samples = 0
+        self._samples = 0
         self._timings: list[tuple[int, Device, Row]] = []  # With the number of the sample.
         self._verdicts: dict[tuple[str, Device], Verdict] = {}
         self._notes: defaultdict[str, float] = defaultdict(float)
@@ -155,7 +156,7 @@ class Loop:
     def rounds(self) -> Iterator[None]:
         """Warm-up rounds are run and verified like the rest, but their times are not kept."""
         for iteration in range(-self.warmup, self.runs):
-            self._iteration = iteration
+            self.iteration = iteration
             yield
 
     def at_once(self, work: Callable[[T], R], items: Iterable[T]) -> list[R]:
@@ -209,6 +210,10 @@ class Loop:
     def time_program(self, operations: Mapping[Device, Operation], program: Executable, inputs: Any) -> Data:
         return self.time_steps(operations, lambda: self.client.execute_replicated(program, inputs)[0])
 
+    def operate(self, executable: Executable, inputs: Sequence[Data]) -> Data:
+        """Launches one of a long stage's operations, as against what makes its inputs or checks it."""
+        return self.client.execute_replicated(executable, inputs)[0]
+
     def judge(self, check: str, device: Device, verdict: Verdict) -> None:
         """A check passes on a device only if it always does. Its first failure is kept, or its worst pass."""
         kept = self._verdicts.setdefault((check, device), verdict)
@@ -218,7 +223,7 @@ class Loop:
     @contextlib.contextmanager
     def _sample(self) -> Iterator[None]:
         """All hosts start together, and none begins to verify while another is still being timed."""
-        is_kept, self._samples = self._iteration >= 0, self._samples + 1
+        is_kept, self._samples = self.iteration >= 0, self._samples + 1
         tracer = self._tracer if is_kept else None
         if tracer:
             tracer.start()
@@ -243,13 +248,13 @@ class Loop:
             gloo.restore_send_buffers()
 
     def _record(self, operation: Operation, device: Device, began: float, ended: float, devices: int) -> None:
-        if self._iteration < 0:
+        if self.iteration < 0:
             return
         row = {
             **vars(replace(operation, group_size=operation.group_size or devices)),
             "device": self.group.ordinals[device],
             "peer_host": None if operation.peer is None else self.group.wiring.sites[operation.peer].host,
-            "iteration": self._iteration,
+            "iteration": self.iteration,
             "start": self._epoch + began,
             "seconds": (ended - began) / operation.repeats,
             "clock": "host",

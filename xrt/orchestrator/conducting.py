@@ -1,7 +1,6 @@
 """Runs a case that launches processes of its own, and stores its tests as they finish."""
 
 import json
-import time
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import fields, replace
@@ -13,7 +12,7 @@ from xrt.harness.scorecard import Outcome, Scorecard, log_name, victim_of
 from xrt.harness.user_code import UserError
 from xrt.orchestrator.gangs import record_hosts
 from xrt.orchestrator.progress import Progress
-from xrt.orchestrator.record import CaseRecord
+from xrt.orchestrator.record import CaseRecord, SavingPace
 from xrt.orchestrator.recovery import Recovery
 from xrt.pod.errors import GangError, PodError
 from xrt.pod.gang import Gang
@@ -25,8 +24,6 @@ from xrt.results.store import RunStore
 from xrt.results.tables import Finding, make_table
 from xrt.wording import plural
 
-_SAVE_SECONDS = 5
-_SHARE_SPENT_SAVING = 0.05  # Each save writes every row again.
 _MODULES = "modules.json"
 _PASSED = {"passed": True, "failed": False}
 
@@ -39,7 +36,7 @@ class Conductor:
         self._case, self._say = record.planned.case, progress.say
         self._card = Scorecard(layout.files_folder(*self._case.key), self._on_test)
         self._interruptions: Counter[str] = Counter()
-        self._next_save = time.monotonic() + _SAVE_SECONDS
+        self._pace = SavingPace()
         if self._case.key in store.to_redo:
             self._restore()
         self._told = len(self._card.findings)
@@ -98,16 +95,13 @@ class Conductor:
         for finding in findings[self._told :]:
             self._say(redacted(f"{finding.kind}: {finding.headline}"))
         self._told = len(findings)
-        if is_first_failure or time.monotonic() > self._next_save:
+        if is_first_failure or self._pace.is_due:
             self._save()
 
     def _save(self) -> None:
-        began, card = time.monotonic(), self._card
-        self._commit(
-            "pending", f"{len(card.tests)} of {plural(card.total or len(card.tests), 'test')} have run"
-        )
-        took = time.monotonic() - began
-        self._next_save = began + max(_SAVE_SECONDS, took / _SHARE_SPENT_SAVING)
+        done = len(self._card.tests)
+        with self._pace.saving():
+            self._commit("pending", f"{done} of {plural(self._card.total or done, 'test')} have run")
 
     def _commit(self, status: str, reason: str | None) -> None:
         card, case = self._card, self._case

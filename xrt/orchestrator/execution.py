@@ -10,6 +10,7 @@ import pyarrow.compute as pc
 from xrt.errors import InputError
 from xrt.harness.arrays import HostHelp, Supply
 from xrt.harness.launching import LaunchingStage
+from xrt.harness.spells import LongStage
 from xrt.harness.user_code import UserError
 from xrt.orchestrator import drilling
 from xrt.orchestrator.conducting import Conductor
@@ -20,6 +21,7 @@ from xrt.orchestrator.progress import Progress
 from xrt.orchestrator.rating import Rater
 from xrt.orchestrator.record import CaseRecord
 from xrt.orchestrator.recovery import Recovery
+from xrt.orchestrator.spells import SpellRunner
 from xrt.orchestrator.verdicts import failed_checks, why_stopped
 from xrt.pod.gang import Gang
 from xrt.pod.gathering import Gathered
@@ -45,6 +47,10 @@ class CaseRunner:
                 record, shape.choose(case.hosts), self._planner.config, store, self._progress
             )
             conductor.run(self._recovery)
+        elif isinstance(planned.stage, LongStage):
+            SpellRunner(
+                record, self._planner.config, store, self._recovery, self._rater, self._progress.say
+            ).run()
         else:
             verdict = self._recovery.run(case.key, lambda gang: self._attempt(gang, record), joined=True)
             if case.key not in store.cases:
@@ -107,7 +113,7 @@ class CaseRunner:
         planned.refuse_changes()
         if supply.input_shapes is not None:
             record.row["input_shapes"] = json.dumps(supply.input_shapes)
-        drill = drilling.arm(self._planner.config.drill, self._store, planned, hosts)
+        drill = drilling.arm(self._planner.config.drill, self._store, planned, gang.shape)
         return gang.run_case(case, hosts, supply.brief, drill, record.while_running), supply
 
 

@@ -141,6 +141,7 @@ class Gangs:
 
     def _plan(self, shape: PodShape | None) -> None:
         if shape:
+            check_drill(self._config.drill, self._planner.configured, shape.hosts, shape)
             self.shape, cases = shape, cases_ahead(self._planner, self._pipeline, shape)
             if self._store.is_resumed:
                 resumption.refuse_changed_cases(self._store.location, self._store.planned.keys(), cases)
@@ -164,6 +165,16 @@ class Gangs:
 def record_hosts(store: RunStore, gang: Gang) -> None:
     store.restate("devices", gang.device_rows())
     store.restate("hosts", gang.host_rows())
+
+
+def machines_of(store: RunStore) -> list[tuple[int, int, str]]:
+    """Each attempt and host, with a name for its machine. A local pod's Ray is a new node for each driver."""
+    machine = "hostname" if store.manifest["pod"]["kind"] == "local" else "node_id"
+    return [(row["attempt"], row["host"], row[machine]) for row in store.appended("hosts").to_pylist()]
+
+
+def machines_now(store: RunStore) -> dict[int, str]:
+    return {host: machine for _, host, machine in machines_of(store)}
 
 
 def _describe(pod: PodConfig, reservation: Reservation) -> dict[str, object]:

@@ -31,7 +31,11 @@ def standard_for(config: Config, platform: str, device_kind: str) -> Standard:
     if baseline and (kind := baseline.devices["kind"][0].as_py()) != device_kind:
         raise InputError(f"accept.baseline: {baseline.out} ran on {kind}, and this pod has {device_kind}")
     readings = read_off(baseline.cases, baseline.timings) if baseline else None
-    return Standard(config.accept.tolerance or _TOLERANCES[platform], config.accept.floors, readings)
+    return Standard(tolerance_for(config, platform), config.accept.floors, readings)
+
+
+def tolerance_for(config: Config, platform: str) -> float:
+    return config.accept.tolerance or _TOLERANCES[platform]
 
 
 def _baseline(config: Config) -> Run | None:

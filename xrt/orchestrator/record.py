@@ -1,7 +1,8 @@
 """Commits one case to the store."""
 
+import contextlib
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
 
@@ -11,6 +12,26 @@ from xrt.pod.gathering import Gathered
 from xrt.results import layout
 from xrt.results.store import RunStore
 from xrt.results.tables import Finding, make_table
+
+_SAVE_SECONDS = 5
+_SHARE_SPENT_SAVING = 0.05  # Each save writes every row again.
+
+
+class SavingPace:
+    """How often a case that is still running is stored."""
+
+    def __init__(self) -> None:
+        self._next = time.monotonic() + _SAVE_SECONDS
+
+    @property
+    def is_due(self) -> bool:
+        return time.monotonic() > self._next
+
+    @contextlib.contextmanager
+    def saving(self) -> Iterator[None]:
+        began = time.monotonic()
+        yield
+        self._next = began + max(_SAVE_SECONDS, (time.monotonic() - began) / _SHARE_SPENT_SAVING)
 
 
 class CaseRecord:
@@ -22,14 +43,18 @@ class CaseRecord:
         self._wrong_so_far = 0
         self.start_clock()
 
-    def start_clock(self) -> None:
-        self._started, self._began = time.time(), time.perf_counter()
+    @property
+    def seconds(self) -> float:
+        return time.perf_counter() - self._began
+
+    def start_clock(self, earlier_seconds: float = 0) -> None:
+        self._started, self._began = time.time() - earlier_seconds, time.perf_counter() - earlier_seconds
 
     def commit(
         self, status: str, reason: str | None, findings: Sequence[Finding] = (), got: Gathered | None = None
     ) -> None:
         case, store, got = self.planned.case, self._store, got or Gathered({})
-        seconds = time.perf_counter() - self._began
+        seconds = self.seconds
         self.row |= {"status": status, "reason": reason, "ran": got.ran, "wall_seconds": seconds}
         shared = {"case_id": case.id, "stage": case.stage, "attempt": store.attempt}
         span = {"time": self._started, "name": "case", "seconds": seconds}

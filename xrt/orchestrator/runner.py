@@ -94,7 +94,7 @@ def _checked_target(planner: Planner, pipeline: Pipeline, earlier: Run | None) -
     check_acceptance(planner)
     target = resumption.target_like(earlier, resolve(config.pod)) if earlier else resolve(config.pod)
     shape = known_shape(target.pod, target.pod.slice_shape(), target.pod.hosts)
-    check_drill(config.drill, planner.configured, shape.hosts if shape else target.pod.hosts)
+    check_drill(config.drill, planner.configured, shape.hosts if shape else target.pod.hosts, shape)
     cases = cases_ahead(planner, pipeline, shape)
     if earlier:
         resumption.refuse_changed_cases(earlier.out, set(keys_of(earlier.cases)), cases)

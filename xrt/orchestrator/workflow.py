@@ -12,7 +12,7 @@ from xrt.analysis.readings import read_off
 from xrt.harness.launching import LaunchingStage
 from xrt.orchestrator import drilling
 from xrt.orchestrator.execution import CaseRunner
-from xrt.orchestrator.gangs import Gangs
+from xrt.orchestrator.gangs import Gangs, machines_now, machines_of
 from xrt.orchestrator.judging import standard_for
 from xrt.orchestrator.planning.planner import Planner
 from xrt.orchestrator.planning.sweeps import ExpandedStage
@@ -130,13 +130,8 @@ class Workflow:
     def replaced_hosts(self, *results: StageResult) -> set[int]:
         """The hosts that are no longer the machines that these results were measured on."""
         attempts = {self._store.cases[key].attempt for result in results for key in result._keys}
-        # A local pod's private Ray is a new node for each driver.
-        machine = "hostname" if self._store.manifest["pod"]["kind"] == "local" else "node_id"
-        rows = self._store.appended("hosts").to_pylist()
-        now = {row["host"]: row[machine] for row in rows}
-        return {
-            row["host"] for row in rows if row["attempt"] in attempts and row[machine] != now[row["host"]]
-        }
+        now = machines_now(self._store)
+        return {host for at, host, was in machines_of(self._store) if at in attempts and was != now[host]}
 
     @property
     def _shape(self) -> PodShape:
@@ -171,8 +166,8 @@ class Workflow:
         if not self._has_findings:  # Otherwise the pipeline may have stopped for that reason.
             for target in self._targets_never_run():
                 self.finding("nothing_ran", f"the pipeline never ran {target}, which the config names")
-        if drilling.has_missed(self.config.drill, self._store):
-            self.note("drill_missed", "no case that ran was one that the drill could strike")
+        if missed := drilling.why_missed(self.config.drill, self._store):
+            self.note("drill_missed", missed)
         if self._has_findings or "failed" in statuses:
             return "failed"
         return "incomplete" if "error" in statuses else "passed"

@@ -102,7 +102,7 @@ class Gang:
             self.actors.call("join", {at: [members[at], numa] for at in members}, doing, limit)
         )
         jax_ids = [[device.jax_id for device in backend.devices] for backend in self._backends.values()]
-        self._wiring = Wiring(
+        self.wiring = Wiring(
             [
                 Site(seat.host, seat.slice, device.coords)
                 for seat in self.seats
@@ -113,7 +113,7 @@ class Gang:
         roster = Roster(
             self._process_ids,
             jax_ids,
-            self._wiring,
+            self.wiring,
             self._attempt,
             patience,
             self._config.trace,
@@ -167,7 +167,7 @@ class Gang:
 
     @cached_property
     def shape(self) -> PodShape:
-        return PodShape.of(self._wiring)
+        return PodShape.of(self.wiring)
 
     def host_rows(self) -> list[dict[str, Any]]:
         return [

@@ -20,6 +20,7 @@ class Report:
     findings: Sequence[Finding]
     warnings: Sequence[Finding]
     files: Mapping[str, bytes]
+    answer: object
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,7 @@ class Gathered:
     findings: Sequence[Finding] = ()  # They fail the case.
     warnings: Sequence[Finding] = ()
     files: Mapping[str, bytes] = field(default_factory=dict)
+    answers: Mapping[int, Any] = field(default_factory=dict)
 
 
 def gather(by_host: Mapping[int, Report]) -> Gathered:
@@ -44,4 +46,5 @@ def gather(by_host: Mapping[int, Report]) -> Gathered:
         list(dict.fromkeys(finding for at in reports for finding in at.findings)),
         list(dict.fromkeys(finding for at in reports for finding in at.warnings)),
         {name: data for at in reports for name, data in at.files.items()},
+        {host: at.answer for host, at in by_host.items()},
     )

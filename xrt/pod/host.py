@@ -27,13 +27,14 @@ from xrt.harness.case import Case
 from xrt.harness.drills import drilled
 from xrt.harness.launching import Glimpse, Launch, News, Remains
 from xrt.harness.sandbox import Sandboxes
+from xrt.harness.spells import LongStage
 from xrt.harness.user_code import UserError
 from xrt.pod import chips, host_environment, machine, rollcall, unstable
 from xrt.pod.blame import Failure
 from xrt.pod.gathering import Report
 from xrt.pod.pulse import Pulse, Vitals
 from xrt.pod.supervisor import Supervised
-from xrt.results.layout import files_folder
+from xrt.results.layout import CaseKey, files_folder
 from xrt.results.tables import make_table, to_ipc
 from xrt.runtime import startup
 from xrt.runtime.activity import LEDGER
@@ -68,7 +69,8 @@ class Host:
         faulthandler.enable(2, all_threads=True)
         self._host = host
         self._inputs: dict[str, LocalParts] = {}  # Of the next case.
-        self._kept: Mapping[str, Mapping[Index, Any]] = {}  # By that case's preparation.
+        self._kept: Mapping[str, Any] = {}  # By the last call, if the next is of the same case.
+        self._last_case: CaseKey | None = None
         self._vitals = Vitals()
         self._sandboxes: Sandboxes | None = None
         # The case under way, or one that raised, with the columns that its rows share.
@@ -171,9 +173,11 @@ class Host:
             self._sandboxes.close()
         client, inputs, self._inputs = startup.get_client(case.client), self._inputs, {}
         runs, warmup = case.params.get("runs", 0), case.params.get("warmup", 0)
-        trace = self._roster.trace or case.trace
+        kind, self._kept = KINDS.get(case.kind), self._kept if case.key == self._last_case else {}
+        # The profile of a long stage would not fit in memory.
+        trace = (self._roster.trace or case.trace) and not (kind and issubclass(kind, LongStage))
         bench = Bench(client, self._group(hosts), case.seed, inputs, trace, brief, runs, warmup, self._kept)
-        self._kept, bench.files_folder = {}, files_folder(*case.key)
+        self._kept, self._last_case, bench.files_folder = {}, case.key, files_folder(*case.key)
         shared = {
             "case_id": case.id,
             "stage": case.stage,
@@ -184,7 +188,7 @@ class Host:
         }
         self._running = bench, shared
         run = functools.partial(run_case, case)
-        measured = bench.measure(drilled(drill, KINDS.get(case.kind), run) if drill else run)
+        measured = bench.measure(drilled(drill, kind, run) if drill else run)
         self._running, self._kept = None, bench.kept
         rows = {
             name: getattr(measured, name)
@@ -201,6 +205,7 @@ class Host:
             bench.findings,
             bench.warnings,
             bench.files,
+            bench.answer,
         )
 
     def make_way(self, is_tpu: bool, numa_interleave: bool) -> None:

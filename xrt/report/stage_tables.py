@@ -41,7 +41,7 @@ def stage_views(summary: Row) -> Iterator[StageView]:
         modes = dict.fromkeys(f"{point['scaling']} scaling" for point in sized if point["scaling"])
         about = ", ".join(filter(None, [*_heading(cases).values(), *modes]))
         heading = f"{stage} ({about})" if about else stage
-        if all(case["status"] == "pending" for case in cases):
+        if all(case["status"] == "pending" and not case["checks"] for case in cases):
             yield StageView(heading, f"{plural(len(cases), 'case')} not run")
             continue
         passes = _plain_passes(cases)

@@ -103,7 +103,9 @@ def print_summary(run: Run, console: Console) -> None:
 def caveats(run: Run, summary: Row) -> Iterator[str]:
     """What a reader must know before the figures."""
     if run.drill:
-        yield f"DRILL: this run had a `{run.drill}` fault planted on host {run.config['drill']['host']}."
+        device, host = (run.config["drill"].get(name) for name in ("device", "host"))
+        where = f"host {host or 0}" if device is None else f"device {device}"
+        yield f"DRILL: this run had a `{run.drill}` fault planted on {where}."
     if summary["attempts"] > 1:
         yield f"It took {summary['attempts']} attempts. The findings of all of them are kept."
     if run.platform == "cpu":

@@ -11,6 +11,7 @@ class Traits(TypedDict):
     load: list[str]  # The parameters that say how much work it is.
     target: NotRequired[str]  # The user's function that it checks. A run cannot pass without it.
     is_fixed: NotRequired[bool]  # More hosts do not add to what it measures, so it has no speed-up.
+    judges_own_speed: NotRequired[bool]  # Then `accept` leaves its timings alone, and never repeats it.
     shows_ran: NotRequired[bool]  # The summary gives its `ran`.
 
 

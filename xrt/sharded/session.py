@@ -100,7 +100,7 @@ def _input_parts(bound: Bound, bench: Bench, number: int, item: Input) -> Parts:
     if leaf.path:
         return bench.inputs[array.name].parts
     if leaf.made:
-        return bench.kept.pop(array.name)
+        return dict(bench.kept.pop(array.name))
     if leaf.values is not None:
         return parts_of(leaf.values, sharding)
     held = list(set(shardings.local_placement(array.shape, sharding).values()))

@@ -13,6 +13,7 @@ _HOMES = {
     "link": "link:Link",
     "memory": "memory:Memory",
     "matmul": "matmul:Matmul",
+    "soak": "soak:Soak",
     "spmd": "spmd:Spmd",
     "fuzz": "fuzz:Fuzz",
     "function": "function:Function",
