@@ -68,7 +68,9 @@ def series_of(timings: Batch | pa.Table) -> list[Series]:
             "p75_seconds": high,
             "spread": (high - low) / median if samples > 1 and median else None,
             **{name: None if np.isnan(rate) else float(rate) for name, (rate,) in at_median.items()},
-            **{f"slowest_{name}": slowest[name] for name in (*_ENDS, "median_seconds")},
+            # In a collective the longest time is that of the device that came first, and waited for the rest.
+            **{f"slowest_{name}": None if slowest["collective"] else slowest[name] for name in _ENDS},
+            "slowest_median_seconds": slowest["median_seconds"],
         }
         found.append(Series((key["stage"], key["case_id"]), summary, own))
     return found
@@ -94,7 +96,7 @@ def _numbers(timings: Batch | pa.Table, name: str) -> np.ndarray:
 
 def is_link(summary: Mapping[str, Any]) -> bool:
     """Each pair of such a series was timed by itself, so links compare only with their like."""
-    return summary["slowest_peer"] is not None and not summary["collective"]
+    return summary["slowest_peer"] is not None
 
 
 def rates(units: pa.Table, seconds: float | None = None) -> dict[str, np.ndarray]:

@@ -65,6 +65,7 @@ class Loop:
         self.files_folder = "files"
         self.kept = dict(kept or {})  # What one call of a case leaves for its next.
         self.answer: object = None  # To the driver's brief.
+        self.line_up = group.barrier  # What starts a sample on all hosts at once.
         self.iteration = 0  # Of the samples that are taken now. Below 0, they are not kept.
         # A device can be the end of two transfers at once.
         self._threads = [ThreadPoolExecutor(1, HELPER_THREADS) for _ in range(2 * len(self.devices))]
@@ -227,10 +228,10 @@ class Loop:
         tracer = self._tracer if is_kept else None
         if tracer:
             tracer.start()
+        self.line_up()
         collecting, before = gc.isenabled(), self.client.metrics.snapshot()
         gc.disable()
         try:
-            self.group.barrier()
             with tracer.sample(self._samples) if tracer else contextlib.nullcontext():
                 yield
             self.group.barrier()

@@ -43,15 +43,15 @@ class Logbook(Protocol):
     def brief(self) -> object | None:
         """For the next spell. None when the case is over."""
 
-    def enter(self, answers: Mapping[int, Any], timings: pa.Table) -> pa.Table:
-        """Takes each host's `bench.answer` to the last brief, and returns the timings that are to be kept."""
+    def enter(self, answers: Mapping[int, Any], timings: pa.Table, seconds: float) -> pa.Table:
+        """Takes each host's `bench.answer` to the last brief, and its time. Returns the timings to keep."""
 
     def faults(self) -> list[Finding]:
         """The wrong results so far."""
 
     def progress(self) -> str: ...
 
-    def account(self, timings: pa.Table, wall_seconds: float) -> Account: ...
+    def account(self, timings: pa.Table) -> Account: ...
 
     def saved(self) -> Any:
         """As JSON data."""

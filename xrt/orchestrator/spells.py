@@ -77,6 +77,7 @@ class SpellRunner:
         if logbook is None:
             self._commit("failed")
             return
+        since = time.monotonic()
         while (brief := logbook.brief()) is not None:
             if drill is None and drilling.is_due(self._config.drill, logbook.share_done):
                 drill = drilling.arm(self._config.drill, self._store, planned, gang.shape)
@@ -84,7 +85,8 @@ class SpellRunner:
             if stopped := why_stopped(case.stage, got.stops, {}) + failed_checks(got.tables["checks"]):
                 self._commit("error" if stopped[0].kind == "out_of_memory" else "failed", more=stopped)
                 return
-            self._enter(logbook, got)
+            began, since = since, time.monotonic()
+            self._enter(logbook, got, since - began)
         if logbook.faults():  # Rating can ask the gang, which can fail.
             self._save()
         self._timings, too_fast = self._rater.rate(gang, self._timings, size)
@@ -115,15 +117,16 @@ class SpellRunner:
         self._machines = [machines[at] for at in hosts]
         return self._logbook
 
-    def _enter(self, logbook: Logbook, got: Gathered) -> None:
+    def _enter(self, logbook: Logbook, got: Gathered, seconds: float) -> None:
         known = {replace(at, message="") for at in logbook.faults()}
-        self._timings = pa.concat_tables([self._timings, logbook.enter(got.answers, got.tables["timings"])])
+        kept = logbook.enter(got.answers, got.tables["timings"], seconds)
+        self._timings = pa.concat_tables([self._timings, kept])
         self._add_metrics(got.tables["metrics"])
         self._is_saved = False
         if new := [at for at in logbook.faults() if replace(at, message="") not in known]:
             self._save()  # At once, so that no crash can have it retried into a pass.
             for finding in new:
-                self._say(f"{finding.kind}: {finding.headline}")
+                self._say(f"{self._case.stage}, so far: {finding.headline}")
         when, share = self._told
         if time.monotonic() - when >= _TELL_SECONDS and abs(logbook.share_done - share) >= _TELL_SHARE:
             self._told = time.monotonic(), logbook.share_done
@@ -150,7 +153,7 @@ class SpellRunner:
         if logbook is None:
             self._record.commit(status, reason)
             return
-        account = logbook.account(self._timings, seconds)
+        account = logbook.account(self._timings)
         findings = [*account.findings, *more]
         if status != "pending" and (account.findings or (more and status != "error")):
             status, reason = "failed", None

@@ -13,6 +13,7 @@ from xrt.wording import plural
 Row = dict[str, Any]
 _TERA = 1e12
 _MOST_PLAIN_ROWS = 12
+_LAST_COLUMNS = ("slowest", "host/dev")
 _NO_WORK = (
     "The inputs do not show how the load grows with the hosts. For a speed-up, give Sharded its `work`."
 )
@@ -140,6 +141,8 @@ def _case_rows(labelled: Sequence[tuple[str, Row]]) -> list[Row]:
         for timing in case["timings"]:
             name = series_name(label, case, timing)
             rivals[setting, timing["op"]].append(cells | {"case": name} | _rates(timing) | _slowest(timing))
+            if "right" in cells:  # It is of the whole case, and not of each op.
+                cells["right"] = ""
         if not case["timings"]:
             rivals[setting, None].append(cells)
     rows = list(itertools.chain(*rivals.values()))
@@ -156,8 +159,8 @@ def _scaling_rows(points: Sequence[Row]) -> list[Row]:
             **_rates(point["timing"]),
             "speed-up": text.format_number(point["speed_up"]) if point["speed_up"] else "-",
             "efficiency": text.format_percent(point["efficiency"]) if point["efficiency"] else "-",
-            "slowest": _slowest(point["timing"])["host/dev"],
         }
+        | ({} if point["timing"]["collective"] else {"slowest": _slowest(point["timing"])["host/dev"]})
         for name, point in series_names(points)
     ]
 
@@ -240,6 +243,8 @@ def _rates(timing: Row) -> Row:
 
 
 def _slowest(timing: Row) -> Row:
+    if timing["collective"]:
+        return {}
     place = f"{timing['slowest_host']}/{timing['slowest_device']}"
     if is_link(timing):
         place = f"{timing['slowest_peer_host']}/{timing['slowest_peer']} to {place}"
@@ -249,4 +254,5 @@ def _slowest(timing: Row) -> Row:
 def grid(rows: Sequence[Row]) -> Grid:
     """It has the columns that any row has, in the order of the fullest."""
     headers = list(dict.fromkeys(name for row in sorted(rows, key=len, reverse=True) for name in row))
+    headers.sort(key=_LAST_COLUMNS.__contains__)
     return Grid(headers, [[row.get(name, "") for name in headers] for row in rows])

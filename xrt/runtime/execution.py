@@ -1,6 +1,7 @@
 """The half of a client that compiles programs and runs them."""
 
 import threading
+import weakref
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from time import perf_counter
@@ -30,7 +31,8 @@ class Execution(Transfers):
     def __init__(self) -> None:
         super().__init__()
         self._cache: dict[Program, Executable] = {}  # The least recently used comes first.
-        self._compiling = threading.Lock()
+        self._cache_lock = threading.Lock()
+        self._turns = weakref.WeakValueDictionary[Program, threading.Lock]()
         # Is shown each program that spans hosts, on every host, before any can launch it.
         self.on_compile: Callable[[Program], None] | None = None
 
@@ -124,14 +126,19 @@ class Execution(Transfers):
             self.on_compile(program)
 
     def _cached(self, program: Program) -> Executable:
-        with self._compiling:
-            if executable := self._cache.pop(program, None):
+        """Threads that want one program take turns. Different programs compile at once."""
+        with self._cache_lock:
+            turn = self._turns.setdefault(program, threading.Lock())
+        with turn:
+            if executable := self._cache.get(program):
                 self.metrics.add(cache_hits=1)
             else:
                 executable = self._compile_anew(program)
-            self._cache[program] = executable
-            if len(self._cache) > CACHED_PROGRAMS:
-                del self._cache[next(iter(self._cache))]
+            with self._cache_lock:
+                self._cache.pop(program, None)
+                self._cache[program] = executable
+                if len(self._cache) > CACHED_PROGRAMS:
+                    del self._cache[next(iter(self._cache))]
         return executable
 
     @counts_as(COMPILING)

@@ -16,6 +16,7 @@ from xrt.harness.samples import Operation
 from xrt.harness.stage import Planned
 from xrt.results.traits import Traits
 from xrt.runtime.executable import Executable
+from xrt.runtime.program import Program
 from xrt.topology.group import AXIS, Group
 from xrt.topology.pairs import Pair, listed, pairs_text, schedule
 from xrt.wording import plural
@@ -56,11 +57,19 @@ class Link(Stage):
 
     def programs(self, group: Group, seed: int) -> list[Planned]:
         pattern = self._pattern(group)
-        return [*pattern.planned, *(planned for _, _, planned in self._rounds(group, pattern))]
+        rounds = (planned for _, _, planned in self._rounds(group, pattern))
+        return [*pattern.planned, Planned(_line_up(pattern)), *rounds]
 
     def run(self, bench: Bench) -> None:
         pattern = self._pattern(bench.group)
-        verifier = Verifier(bench, pattern)
+        verifier, client = Verifier(bench, pattern), bench.client
+        everyone = bench.compile(_line_up(pattern))
+
+        def line_up() -> None:
+            bench.group.barrier()
+            client.wait(client.execute_replicated(everyone, []))
+
+        bench.line_up = line_up
         for chosen, repeats, planned in self._rounds(bench.group, pattern):
             self._measure(bench, verifier, bench.compile(planned.program, planned.intent), chosen, repeats)
 
@@ -125,3 +134,11 @@ class Link(Stage):
                 about[device] = f"from host {wiring.sites[peer].host}, device {peer}, "
         timed = functools.partial(bench.time_program, operations, executable)
         verifier.measure("receive", roles, timed, about)
+
+
+def _line_up(pattern: Pattern) -> Program:
+    """Hosts leave a barrier one by one, and whichever came first would count its wait as a slow link.
+
+    A collective ends on all of them together.
+    """
+    return pattern.on_each_block(lambda: lax.pmax(lax.axis_index(AXIS), AXIS)[None])

@@ -41,7 +41,8 @@ class _Map(NamedTuple):
 
 def devices(run: Run, summary: Row) -> Panel:
     cases, names = _passed(summary), case_names(summary["cases"])
-    alone = [at for at in digest(run) if at.key in cases and at.units["peer"].null_count]
+    own = (at for at in digest(run) if at.key in cases and not at.summary["collective"])
+    alone = [at for at in own if at.units["peer"].null_count]
     places = _Places([series.units for series in alone])
     offers = []
     stages: defaultdict[str, defaultdict[str, list[_Map]]] = defaultdict(lambda: defaultdict(list))
@@ -58,7 +59,7 @@ def devices(run: Run, summary: Row) -> Panel:
     about = (
         "Each device's median time over the pod's; red is slower. "
         "An op counts by the median of its cases or by its longest case, whichever is worse. "
-        "In a collective all devices wait for the slowest, so it does not stand out there."
+        "Collectives are left out, since their time is mostly the wait for the last device to arrive."
     )
     return Panel("devices", "Hosts and devices", about, [at.draw() for at in overviews] + charts, True, notes)
 

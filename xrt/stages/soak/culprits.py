@@ -85,7 +85,7 @@ class Culprits:
 
     def _accuse_unplaced(self, faults: Sequence[FaultCount]) -> None:
         if ties := [at for at in faults if at.device is None]:
-            words = f"{numbered('device', list(self._sites))} differ, and nothing shows which is right"
+            words = f"{numbered('device', list(self._sites))} differ, and it is not known which is right"
             self._accuse("corrupt_device", words, ties)
             return
         reached = sorted({at.device for at in faults if at.device is not None})

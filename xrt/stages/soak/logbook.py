@@ -18,18 +18,19 @@ from xrt.stages.soak.pace import EARLY_LAPS, Pace
 from xrt.stages.soak.programs import INPUTS
 from xrt.stages.soak.rounds import Spell, SpellAnswer, Testimony
 from xrt.stages.soak.work import LAP, OPERATIONS, is_exact, work_of
+from xrt.wording import plural
 
-_ROUND_SECONDS = 0.5  # Long beside the hosts' barriers, and short beside a chip's warming up.
+_ROUND_SECONDS = 1  # Long beside the hosts' barriers, and short beside a chip's warming up.
 _FEWEST_LAPS, _LAPS_AIMED_AT = 2, 4  # The first only warms up.
 _LAPS_KEPT = 120  # In `timings`, or a day's soak of a large pod would have hundreds of millions of rows.
-_SLACK = 1.3  # By which a round's length may miss its aim before its turns are changed.
+_SLACK = 1.15  # By which a round's length may miss its aim before its turns are changed.
 _MOST_REFERENCES = 3  # A CPU takes long over a TPU's operation.
 
 
 @dataclass
 class SoakState:
     rounds: int = 0
-    seconds: float = 0
+    seconds: float = 0  # With the pauses between rounds and spells, but not the compiling.
     busy_seconds: float = 0  # Of the mean device.
     references: int = 0
     turns: dict[str, int] = field(default_factory=dict)
@@ -62,11 +63,11 @@ class SoakLogbook:
         seconds = min(left, state.seconds, self._premises.longest_spell) if state.rounds >= len(LAP) else 0
         return Spell(state.rounds, seconds, state.turns, is_alike)
 
-    def enter(self, answers: Mapping[int, SpellAnswer], timings: pa.Table) -> pa.Table:
+    def enter(self, answers: Mapping[int, SpellAnswer], timings: pa.Table, seconds: float) -> pa.Table:
         state, spell, (first, *_) = self._state, self.brief(), answers.values()
         assert spell
         testimonies = [at for answer in answers.values() for at in answer.testimonies]
-        state.seconds += max(answer.seconds for answer in answers.values())
+        state.seconds += seconds - min(answer.compile_seconds for answer in answers.values())
         busy = timings["seconds"].to_numpy() * timings["repeats"].to_numpy()
         state.busy_seconds += float(busy.sum()) / len(self._premises.sites)
         for number in range(spell.first_round, spell.first_round + first.rounds):
@@ -77,6 +78,7 @@ class SoakLogbook:
             reference = {} if spell.reference_step is None else {spell.reference_step: digests[0]}
             state.faults = self._faults_with([state.disputed, testimonies], reference)
             state.references, state.disputed = state.references + len(reference), []
+            self._calibrate(timings, None)
             return timings.slice(0, 0)
         state.rounds, state.disputed = state.rounds + first.rounds, testimonies
         self._calibrate(timings, work_of(state.rounds - 1).name if testimonies else None)
@@ -89,12 +91,12 @@ class SoakLogbook:
 
     def progress(self) -> str:
         state, found = self._state, len(self.faults())
-        wrong = f"{found} at fault" if found else "none wrong"
+        wrong = plural(found, "finding") if found else "none wrong"
         return f"{state.seconds:.0f} of {self._duration:g} s, {self._done()}, {wrong}"
 
-    def account(self, timings: pa.Table, wall_seconds: float) -> Account:
+    def account(self, timings: pa.Table) -> Account:
         state, culprits, pace = self._state, self._culprits(), Pace(timings, self._premises.sites)
-        busy = f"The devices were at work for {state.busy_seconds / wall_seconds:.0%} of the case's time."
+        busy = f"The devices were at work for {state.busy_seconds / (state.seconds or 1):.0%} of that time."
         return Account(
             [*culprits.findings, *pace.findings(self._premises.tolerance)],
             list(culprits.checks()),

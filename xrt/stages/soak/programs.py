@@ -19,14 +19,13 @@ from xrt.topology.pairs import Pair, schedule
 
 INPUTS, DIGEST, ALARMS = "inputs", "digest", "alarms"
 _KEYS = (len(OperationKeys._fields),)
-# CPU hosts have no wires of their own to cover. Three peers tell a device from a link.
-_CPU_PAIRINGS = 3
 
 
 def pairings(group: Group) -> list[list[Pair]]:
     """Rounds of senders and receivers, by device number. On a TPU they cover every link both ways."""
     rounds = schedule("auto", True, [[number] for number in group.ordinals.values()], group.wiring)
-    return rounds if group.wiring.is_tpu else rounds[:_CPU_PAIRINGS]
+    # CPU hosts have no wires of their own to cover. Two peers each tell a device from a link.
+    return rounds if group.wiring.is_tpu else rounds[: 2 + group.size % 2]
 
 
 def of_one_device(

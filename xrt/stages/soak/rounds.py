@@ -45,7 +45,7 @@ class Testimony:
 @dataclass(frozen=True)
 class SpellAnswer:
     rounds: int
-    seconds: float
+    compile_seconds: float
     testimonies: Sequence[Testimony] = ()  # Of the last round, if it raised an alarm or was a replay.
     reference: int | None = None
 
@@ -54,9 +54,11 @@ class Rounds:
     def __init__(self, bench: Bench, spell: Spell) -> None:
         self._bench, self._client, self._spell = bench, bench.client, spell
         self._side, self._sharding = side_for(bench.group.wiring.is_tpu), bench.group.sharding((AXIS,))
+        began = time.monotonic()
         if not bench.kept:
             bench.kept.update(self._compiled())
-        self._local: Mapping[tuple[str, Device], Executable] = bench.kept["local"]
+        self._compile_seconds = time.monotonic() - began
+        self._local: Mapping[Device, Mapping[str, Executable]] = bench.kept["local"]
         self._shared: Mapping[tuple[str, int], Executable] = bench.kept["shared"]
         self._senders: Sequence[Mapping[int, int]] = bench.kept["senders"]
 
@@ -70,7 +72,7 @@ class Rounds:
             is_disputed, is_over = bench.group.host_reduce(own, _any_of_each)
             if is_disputed or is_over:
                 break
-        rounds, seconds = number + 1 - spell.first_round, time.monotonic() - began
+        rounds, seconds = number + 1 - spell.first_round, self._compile_seconds
         if not is_disputed:
             return SpellAnswer(rounds, seconds)
         testimonies = [self._testimony(number, at, steps, at in alarmed) for at in bench.devices]
@@ -82,11 +84,11 @@ class Rounds:
         shared = {
             key: bench.compile(at.program, at.intent) for key, at in programs.shared(bench.group, self._side)
         }
-        local = {
-            (name, device): self._client.compile(program)
-            for device in bench.devices
-            for name, program in programs.local(device, self._side)
-        }
+
+        def compile_for(device: Device) -> dict[str, Executable]:
+            return {name: self._client.compile(at) for name, at in programs.local(device, self._side)}
+
+        local = dict(zip(bench.devices, bench.at_once(compile_for, bench.devices), strict=True))
         senders = [{receiver: sender for sender, receiver in at} for at in programs.pairings(bench.group)]
         bench.group.barrier()  # So that no host counts another's compiling as time soaked.
         return {"local": local, "shared": shared, "senders": senders}
@@ -111,7 +113,7 @@ class Rounds:
         return [self._joined(shards) for shards in zip(*digests, strict=True)]
 
     def _compute(self, chosen: Work, device: Device, keys: Sequence[np.ndarray]) -> list[Data]:
-        client, executable = self._client, self._local[chosen.name, device]
+        client, executable = self._client, self._local[device][chosen.name]
         words = self._inputs(device, keys[0])
         digests = [self._digest(device, words)]
         for own in keys[1:]:
@@ -142,10 +144,10 @@ class Rounds:
 
     def _inputs(self, device: Device, keys: np.ndarray) -> Data:
         placed = self._client.transfer_to_device(keys, device)
-        return self._client.execute(self._local[INPUTS, device], [placed])[0]
+        return self._client.execute(self._local[device][INPUTS], [placed])[0]
 
     def _digest(self, device: Device, words: Data) -> Data:
-        return self._client.execute(self._local[DIGEST, device], [words])[0]
+        return self._client.execute(self._local[device][DIGEST], [words])[0]
 
     def _joined(self, shards: Sequence[Data]) -> Data:
         rows, *rest = shards[0].shape

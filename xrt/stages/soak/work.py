@@ -18,7 +18,7 @@ from xrt.harness.patterns import mix, precision_for, random_bits
 from xrt.harness.samples import Operation
 from xrt.topology.group import AXIS
 
-OPERATIONS = 14  # In a round. With its inputs, that stays below the 32 launches at which JAX blocks.
+OPERATIONS = 30  # In a round.
 # Exponents at which no product or sum overflows, or falls below the normal numbers, which a TPU flushes.
 _LOWEST_SCALE, _HIGHEST_SCALE = -40, 20
 _FLOAT_BIAS, _FLOAT_FRACTION_BITS = 127, 23
@@ -140,15 +140,10 @@ def alarms(*steps: jax.Array) -> jax.Array:
 
 
 def _matmul(keys: OperationKeys, words: jax.Array, dtype: str, is_reference: bool) -> jax.Array:
-    left, right = (_numbers(keys, mix(keys.salt + at, words), dtype) for at in (0, 1))
-    if is_reference:
-        left, right = left.astype(jnp.float32), right.astype(jnp.float32)
-    sums = jnp.int32 if left.dtype == jnp.int8 else jnp.float32
-
     def product(turn: jax.Array) -> jax.Array:
-        # Another operand at each turn, or the compiler would multiply only once.
-        varied = jnp.where(turn % 2 == 1, right, left)
-        result = jnp.dot(varied, right, precision=precision_for(left.dtype), preferred_element_type=sums)
+        x = _numbers(keys, mix(keys.salt + turn, words), dtype).astype("float32" if is_reference else dtype)
+        sums = jnp.int32 if x.dtype == jnp.int8 else jnp.float32
+        result = jnp.dot(x, x, precision=precision_for(x.dtype), preferred_element_type=sums)
         return _bits(result.astype(jnp.float32))
 
     return _folded(keys, words, product)
