@@ -1,11 +1,13 @@
 """Faults that are planted inside one host's process. Each lasts until `mend`."""
 
+import time
+
 import jax
 import pytest
 from benches import memory_of
 
 import xrt
-from xrt.runtime import lowering, startup
+from xrt.runtime import lowering, startup, unstable
 from xrt.stages.spmd.checks.fixture import Fixture
 
 _patches = pytest.MonkeyPatch()
@@ -90,3 +92,21 @@ def build_other_programs():
 def reverse_devices():
     real = startup.devices_by_id
     _patches.setattr(startup, "devices_by_id", lambda ids: real(ids)[::-1])
+
+
+_LEFT = []
+
+
+def leave_barriers_late():
+    real = unstable.barrier
+
+    def late(*arguments):
+        real(*arguments)
+        time.sleep(0.1)
+        _LEFT.append(time.time())
+
+    _patches.setattr(unstable, "barrier", late)
+
+
+def times_barriers_were_left():
+    return _LEFT

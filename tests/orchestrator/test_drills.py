@@ -3,9 +3,13 @@
 import json
 
 import pytest
+from benches import counters, failed_devices, group, typed
 from support import XRT, assert_each_row_once, column, finish, last_line, verdicts
 
 import xrt
+from xrt.config.schema import DrillConfig
+from xrt.harness.bench import Bench
+from xrt.harness.drills import drilled
 
 FEW = {"size": "64KiB", "runs": 3, "warmup": 0}
 STAGES = {"host_device": FEW, "collective": FEW}
@@ -82,9 +86,10 @@ def test_acceptance_measures_a_slow_host_again_and_then_names_it(tmp_path):
 @pytest.mark.processes
 @pytest.mark.any_jax
 def test_the_shipped_acceptance_runs_whole_and_does_not_judge_two_hosts(tmp_path):
-    run = xrt.run("accept", [f"out={tmp_path}/first"])
+    run = xrt.run("accept", ["stages.soak.duration=1", f"out={tmp_path}/first"])
     assert (run.status, set(verdicts(run))) == ("passed", {("too_few_peers", None)})
-    assert set(column(run.cases, "kind")) == {"host_device", "memory", "matmul", "link", "collective", "spmd"}
+    kinds = {"host_device", "memory", "matmul", "link", "collective", "spmd", "soak"}
+    assert set(column(run.cases, "kind")) == kinds
     assert "too few peers to judge speed" in run.conclusion
 
     standard = f"accept={{baseline: {run.out}, floors: {{h2d: 1e9, DCN: 1}}}}"
@@ -93,6 +98,16 @@ def test_the_shipped_acceptance_runs_whole_and_does_not_judge_two_hosts(tmp_path
         "failed",
         {"too_few_peers", "no_baseline", "slow_pod", "unmeasured"},
     )
+
+
+@pytest.mark.parametrize("stage", ["host_device", "collective", "matmul", "spmd"])
+def test_a_corrupt_drill_strikes_its_device_alone_and_at_its_rate(stage):
+    params = {"spmd": {"check": "psum"}, "matmul": {"m": 8, "k": 8, "n": 8}}.get(stage, {"size": 4096})
+    made = typed(stage, **params, **({"direction": "d2h"} if stage == "host_device" else {}))
+    for rate, expected in ((1, [1]), (1e-12, [])):
+        run = drilled(DrillConfig("corrupt", device=1, rate=rate), type(made), made.run)
+        measured = Bench(xrt.get_client("pjrt"), group(), 0, {}).measure(run)
+        assert (failed_devices(measured), "drill_flips" in counters(measured)) == (expected, bool(expected))
 
 
 @pytest.mark.parametrize(
@@ -104,6 +119,11 @@ def test_the_shipped_acceptance_runs_whole_and_does_not_judge_two_hosts(tmp_path
         (["drill.kind=kill", "drill.stage=colective"], "collective"),
         (["drill.kind=diverge", "drill.stage=host_device"], "runs no program"),
         (["drill.kind=slow", "drill.stage=spmd"], "times nothing"),
+        (["drill.kind=corrupt", "drill.device=4"], "the pod has 4 devices"),
+        (["drill.kind=corrupt", "drill.device=1", "drill.host=1"], "device 1 is on host 0"),
+        (["drill.kind=corrupt", "drill.rate=0"], "drill.rate: expected a share above 0"),
+        (["drill.kind=corrupt", "drill.rate=5"], "drill.rate: expected a share above 0"),
+        (["drill.kind=kill", "drill.device=1"], "are for a corrupt drill"),
         (["retry.lost_hosts=-1"], "retry.lost_hosts"),
         (["accept.tolerance=10"], "between 0 and 1"),
         (["accept.floors={h2dd: 3}"], "h2d"),

@@ -7,8 +7,9 @@ import weakref
 import pytest
 
 from xrt.config.schema import Timeouts
-from xrt.pod.blame import KILLED, Evidence, Failure, blame
+from xrt.pod.blame import blame
 from xrt.pod.deadline import Deadline
+from xrt.pod.evidence import KILLED, Evidence, Failure
 from xrt.pod.probes import Sight
 from xrt.pod.pulse import Pulse
 from xrt.pod.watchdog import Alarm, Watchdog

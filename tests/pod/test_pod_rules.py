@@ -11,6 +11,7 @@ from xrt.config.schema import PodConfig
 from xrt.errors import InputError
 from xrt.orchestrator.destination import choose_destination
 from xrt.pod import nodes, rollcall, slices, target
+from xrt.pod.errors import PodError
 from xrt.pod.rollcall import confirm_backends
 from xrt.runtime.startup import Backend, LocalDevice
 from xrt.topology.subsets import Place, PodShape
@@ -97,6 +98,28 @@ def test_the_shape_is_read_from_the_labels(pod_type, topology, tpus, expected):
         PodConfig(), slices.find_slices(slice_nodes("a", pod_type, topology, [0], tpus))
     )
     assert (shape.accelerator, shape.hosts) == expected
+
+
+@pytest.mark.parametrize(
+    ("pod_type", "topology", "full", "short"),
+    [("v6e-8", "2x4", 4, 3), ("v6e-8", "2x4", 4, 0), ("v7x-16", "2x2x2", 8, 6)],
+)
+def test_a_host_that_lacks_a_chip_stays_in_its_slice_and_is_named(pod_type, topology, full, short):
+    held = slice_nodes("a", pod_type, topology, [0], short) + slice_nodes("a", pod_type, topology, [1], full)
+    (found,) = slices.find_slices(held)
+    assert (found.shape.hosts, found.is_usable) == (2, False)
+    assert f"worker 0 has {short} of its {full} chips" in str(found)
+
+
+@pytest.mark.parametrize(
+    ("counts", "fewest", "named"),
+    [([4, 4, 3, 4], 4, [2]), ([3, 4], 1, [0]), ([3, 3, 4], 4, [0, 1]), ([4, 3, 4, 5], 4, [1])],
+)
+def test_a_host_whose_machine_shows_too_few_chips_is_named(counts, fewest, named):
+    with pytest.raises(PodError) as error:
+        rollcall.confirm_chips({host: {"tpu_chips": at} for host, at in enumerate(counts)}, NAMES, fewest)
+    found = [(at.host, at.message) for at in error.value.findings]
+    assert found == [(host, f"host {host} has 3 of its 4 TPU chips") for host in named]
 
 
 def test_a_cluster_of_several_shapes_needs_a_choice():

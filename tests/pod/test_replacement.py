@@ -44,6 +44,13 @@ def run_replacing(sim, arguments, out, host, is_time):
     return xrt.load_run(out)
 
 
+def kill_raylet(node):
+    running = support.still_running(support.family(os.getpid()))
+    (raylet,) = [pid for pid, words in running if words[0].endswith("raylet") and node in " ".join(words)]
+    os.kill(raylet, signal.SIGKILL)
+    wait_until(lambda: node not in {at.node_id for at in live_nodes()}, "Ray giving the node up")
+
+
 def replaced(run):
     before, after = (column(run.hosts, "node_id")[start : start + 2] for start in (0, 2))
     return [old != new for old, new in zip(before, after, strict=True)]
@@ -77,12 +84,20 @@ def test_a_node_that_is_lost_before_its_actor_starts_is_named(sim, monkeypatch):
     where = target.resolve(config.pod)
     with connect(where), reserve(where.pod, support.PATIENCE, print) as reservation:
         node = reservation.seats[1].node.node_id
-        running = support.still_running(support.family(os.getpid()))
-        (raylet,) = [pid for pid, words in running if words[0].endswith("raylet") and node in " ".join(words)]
-        os.kill(raylet, signal.SIGKILL)
-        wait_until(lambda: node not in {at.node_id for at in live_nodes()}, "Ray giving the node up")
+        kill_raylet(node)
         gang = Gang(reservation, config, 1)
         with pytest.raises(GangError) as error:
             gang.roll_call()
         assert gang._startup.left, "it was not the limit that ended the wait"
     assert [(found.kind, found.host) for found in error.value.findings] == [("lost_host", 1)]
+
+
+def test_a_replacement_with_3_of_its_4_chips_is_named_without_a_wait(sim, tmp_path, monkeypatch):
+    monkeypatch.setenv("RAY_ADDRESS", sim.variables["RAY_ADDRESS"])
+    with connect(target.resolve(load_config("smoke").pod)):
+        for node in (at.node_id for at in live_nodes() if at.worker_id == 1):
+            kill_raylet(node)
+    sim.start_host(0, 1, chips=3)
+    run = xrt.run("smoke", ["pod.platform=cpu", f"timeouts.placement={support.PATIENCE}", f"out={tmp_path}"])
+    assert (run.status, verdicts(run)) == ("incomplete", [("mismatch", 1)])
+    assert column(run.findings, "message")[0].endswith("of slice 'sim-0' has 3 of its 4 TPU chips")

@@ -17,6 +17,7 @@ from support import ROOT, column, finish, live_gang, on_host
 
 import xrt
 from xrt.config.load import load_config
+from xrt.orchestrator.gangs import record_hosts
 from xrt.report import text
 from xrt.report.summary import print_summary
 from xrt.sharded.expected import expected_by
@@ -38,7 +39,10 @@ def pod(processes, optimized, tmp_path_factory):
 
 @pytest.fixture
 def flow(pod, tmp_path):
-    return pod[1](tmp_path)
+    made = pod[1](tmp_path)
+    made._store.describe(pod={"kind": "local", "hosts": 3})
+    record_hosts(made._store, pod[0])
+    return made
 
 
 @contextlib.contextmanager
@@ -166,6 +170,7 @@ def test_a_wrong_shard_is_named_where_it_lives(pod, flow, tmp_path, fault, check
         (faults.build_other_programs, "link", {"size": 512, **ONCE}, "in the program"),
         (faults.build_other_programs, "memory", {"op": "add", "size": 512, **ONCE}, "in the program"),
         (faults.build_other_programs, "matmul", {"m": 8, "k": 8, "n": 8, **ONCE}, "in the program"),
+        (faults.build_other_programs, "soak", {"duration": 1}, "in the program"),
         (faults.build_other_programs, "runtime", {"op": "replicated", **ONCE}, "in the program"),
         (faults.build_other_programs, "resnet50", {"batch": 1, "image_size": 32, **ONCE}, "in the program"),
         (faults.build_other_programs, "llama_decode", {"model": "tiny", **ONCE}, "in the program"),
@@ -181,6 +186,16 @@ def test_a_host_that_would_launch_something_else_is_named(
     assert expected in found[0]["message"]
     assert re.search(r"\n--- hosts 0.*\n\+\+\+ host 1\n@@", found[0]["message"])
     assert flow.run("spmd", check="ppermute").passed
+
+
+def test_a_host_that_leaves_each_barrier_late_makes_no_link_look_slow(pod, flow):
+    """Its peers would wait for it inside their samples."""
+    with planted(pod, 1, faults.leave_barriers_late):
+        rows = flow.run("link", size=512, repeats=1, pairs="1-0", runs=3, warmup=0).timings.to_pylist()
+    left = on_host(pod[0], 1, faults.times_barriers_were_left)
+    assert len(rows) == 3
+    # The hosts share this machine's clock.
+    assert not any(row["start"] < woke < row["start"] + row["seconds"] for row in rows for woke in left)
 
 
 def test_two_hosts_that_differ_have_no_majority(pod, flow, tmp_path):

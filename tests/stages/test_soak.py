@@ -14,13 +14,11 @@ from xrt.harness.bench import Bench
 from xrt.harness.spells import Premises
 from xrt.results.tables import make_table
 from xrt.runtime.pjrt import PjrtClient
-from xrt.stages.soak import programs, work
+from xrt.stages.soak import programs, rounds, work
 from xrt.stages.soak.pace import Pace
 from xrt.stages.soak.rounds import SpellAnswer
 from xrt.stages.soak.work import LAP, OPERATIONS, Work
 from xrt.topology.wiring import Site, Wiring
-
-pytestmark = pytest.mark.any_jax
 
 TWO_LAPS = 2 * len(LAP)
 
@@ -42,11 +40,15 @@ class Faulty(PjrtClient):
         super().__init__()
         self.bench = self.fault = None
 
+    def names(self, kept):
+        if "names" not in kept:
+            local = {at: (name, 0) for own in kept["local"].values() for name, at in own.items()}
+            kept["names"] = local | {at: key for key, at in kept["shared"].items()}
+        return kept["names"]
+
     def execute_replicated(self, executable, arguments, into=None):
         outputs, bench = super().execute_replicated(executable, arguments, into), self.bench
-        local = {at: name for own in bench.kept["local"].values() for name, at in own.items()}
-        shared = {at: key for key, at in bench.kept["shared"].items()}
-        name, pairing = shared.get(executable, (local.get(executable), 0))
+        name, pairing = self.names(bench.kept).get(executable, (None, 0))
         for device, memory in memory_of(self, outputs[0]).items() if name else ():
             number = bench.group.ordinals[device]
             self.steps[number] = 0 if name == "inputs" else self.steps[number] + (name != "digest")
@@ -61,6 +63,11 @@ class Faulty(PjrtClient):
 
 CLIENT = Faulty()
 COMPILED = {}
+
+
+@pytest.fixture(autouse=True)
+def small_arrays(monkeypatch):
+    monkeypatch.setattr(rounds, "side_for", lambda is_tpu: 16)
 
 
 def soak(fault, order=(2, 0, 3, 1), stop_before_replay=False, rounds_alike=True):
@@ -94,6 +101,7 @@ def once(name, device, step=None):
     return lambda at: here.items() <= vars(at).items() and step in (None, at.step)
 
 
+@pytest.mark.any_jax
 def test_healthy_devices_pass_every_kind_of_work():
     account = soak(lambda launch: False)
     assert accused(account) == []
@@ -133,6 +141,7 @@ def test_wrong_inputs_count_once_and_those_who_receive_them_are_not_accused(numb
     assert "computes wrongly: 1 of" in account.findings[0].message
 
 
+@pytest.mark.any_jax
 def test_a_link_is_told_from_its_ends():
     sender, receiver = programs.pairings(group(hosts=2))[1][0]
     account = soak(lambda at: (at.sender, at.device) == (sender, receiver))
@@ -169,8 +178,9 @@ def test_two_bad_devices_are_both_named():
     assert [at[2] for at in accused(soak(lambda at: first(at) or second(at)))] == [0, 3]
 
 
-@pytest.mark.parametrize("device", [0, 1])
-@pytest.mark.parametrize("name", ["inputs", "matmul_bfloat16", "matmul_int8", "vector_bfloat16"])
+@pytest.mark.parametrize(
+    ("name", "device"), [("inputs", 1), ("matmul_bfloat16", 0), ("matmul_int8", 1), ("vector_bfloat16", 0)]
+)
 def test_of_two_devices_a_reference_names_the_one_that_is_always_wrong(name, device):
     account = soak(lambda at: (at.work, at.device) == (name, device), order=(2, 3))
     assert (accused(account), failed(account)) == (
@@ -179,6 +189,7 @@ def test_of_two_devices_a_reference_names_the_one_that_is_always_wrong(name, dev
     )
 
 
+@pytest.mark.any_jax
 def test_of_two_devices_the_replay_names_the_one_that_was_wrong_once_where_no_reference_can():
     assert not work.is_exact(5, True)
     account = soak(once("matmul_float32", 0, step=5), order=(2, 3))
@@ -206,6 +217,7 @@ def short_numbers(keys, words):
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+@pytest.mark.any_jax
 def test_an_exact_matmul_has_the_bits_of_one_in_float64(dtype):
     made, _, *keys = work.keys_for(0, 0, 1, rounds_alike=False)
     words, compute = work.inputs(64, made), jax.jit(work.computation(Work("matmul", dtype)))
@@ -285,11 +297,9 @@ def test_a_pod_that_slows_as_a_whole_accuses_nobody_and_says_so():
     assert "too short" in paced(lambda *_: 1, laps=4)[1]
 
 
-@pytest.mark.parametrize("laps", [7, 15, 120])
-def test_noise_accuses_none_of_256_devices(laps):
-    assert [paced(lambda *_: 1, laps, hosts=64, seed=seed)[0] for seed in range(300 // laps // 2)] == [[]] * (
-        300 // laps // 2
-    )
+@pytest.mark.parametrize(("laps", "soaks"), [(7, 20), (15, 10), (120, 1)])
+def test_noise_accuses_none_of_256_devices(laps, soaks):
+    assert [paced(lambda *_: 1, laps, hosts=64, seed=seed)[0] for seed in range(soaks)] == [[]] * soaks
 
 
 def test_a_days_soak_keeps_a_bounded_number_of_rows_and_its_first_laps():

@@ -17,6 +17,7 @@ from xrt.harness.sandbox import Sandboxes
 from xrt.harness.scorecard import Scorecard
 from xrt.harness.stage import Assessment, Stage
 from xrt.results.traits import Traits
+from xrt.runtime import crashes
 from xrt.runtime.startup import Backend, Membership
 from xrt.topology.group import GroupSize
 
@@ -40,6 +41,11 @@ class Ending:
     code: int | None  # Negative for a signal. None if it could not start.
     time: float  # On the driver's clock.
     log: str  # Its end.
+    is_peers_fault: bool = False  # By libtpu's logs, whatever its own says.
+
+    @property
+    def was_for_a_peer(self) -> bool:
+        return self.is_peers_fault or crashes.was_ended_for_a_peer(self.log)
 
 
 @dataclass(frozen=True)

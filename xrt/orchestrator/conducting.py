@@ -13,7 +13,7 @@ from xrt.harness.user_code import UserError
 from xrt.orchestrator.gangs import record_hosts
 from xrt.orchestrator.progress import Progress
 from xrt.orchestrator.record import CaseRecord, SavingPace
-from xrt.orchestrator.recovery import Recovery
+from xrt.orchestrator.recovery import Recovery, status_after
 from xrt.pod.errors import GangError, PodError
 from xrt.pod.gang import Gang
 from xrt.pod.gathering import Gathered
@@ -54,7 +54,7 @@ class Conductor:
             raise
         if key not in self._store.cases:
             recovery.record(card.obstacles, key)
-            self._commit("error", (card.obstacles or verdict)[0].headline)
+            self._commit(status_after(verdict), (card.obstacles or verdict)[0].headline)
 
     def _attempt(self, gang: Gang) -> None:
         planned, card = self._record.planned, self._card

@@ -20,7 +20,7 @@ from xrt.orchestrator.planning.planner import PlannedCase, Planner
 from xrt.orchestrator.progress import Progress
 from xrt.orchestrator.rating import Rater
 from xrt.orchestrator.record import CaseRecord
-from xrt.orchestrator.recovery import Recovery
+from xrt.orchestrator.recovery import Recovery, status_after
 from xrt.orchestrator.spells import SpellRunner
 from xrt.orchestrator.verdicts import failed_checks, why_stopped
 from xrt.pod.gang import Gang
@@ -54,7 +54,7 @@ class CaseRunner:
         else:
             verdict = self._recovery.run(case.key, lambda gang: self._attempt(gang, record), joined=True)
             if case.key not in store.cases:
-                record.commit("error", verdict[0].headline)
+                record.commit(status_after(verdict), verdict[0].headline)
         self._progress.case_ended(record.row, len(store.cases), len(store.planned))
         self._recovery.stop_if_hopeless()
 

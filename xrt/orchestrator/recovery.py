@@ -1,7 +1,7 @@
 """Decides what a failed gang costs, and whether another is started."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeVar
 
 import tenacity
@@ -10,7 +10,8 @@ from xrt.config.schema import RetryConfig
 from xrt.orchestrator.gangs import Gangs
 from xrt.pod.errors import GangError, PodError
 from xrt.pod.gang import Gang
-from xrt.results.layout import CaseKey
+from xrt.redaction import redacted
+from xrt.results.layout import CaseKey, libtpu_folder
 from xrt.results.store import RunStore
 from xrt.results.tables import Finding
 from xrt.wording import plural
@@ -20,6 +21,7 @@ _LONGEST_BACKOFF_SECONDS = 60
 _OF_A_HOST = {"lost_host", "hung_host"}
 # These would come again, and say nothing of the pod or of the next case.
 _OF_THE_CASE = {"out_of_memory", "aborted"}
+WRONG_RESULT = "corrupt_device"  # libtpu's checker ends a gang for one. It is never retried into a pass.
 
 
 @dataclass
@@ -75,7 +77,7 @@ class Recovery:
             try:
                 return work()
             except GangError as error:
-                self.record(error.findings, key)
+                self.record(self._with_logs_kept(error), key)
                 self._gangs.dismiss()
                 raise
 
@@ -94,6 +96,12 @@ class Recovery:
             before_sleep=announce,
         )
         return retrying(once)
+
+    def _with_logs_kept(self, error: GangError) -> Sequence[Finding]:
+        folder = libtpu_folder(self._store.attempt)
+        self._store.save(folder, {name: redacted(text).encode() for name, text in error.logs.items()})
+        where = f"\nThe run keeps libtpu's warnings and errors in {folder}." * bool(error.logs)
+        return [replace(finding, message=finding.message + where) for finding in error.findings]
 
     def _charge(self, error: GangError, tries: _Tries) -> bool:
         """Returns whether the budget that pays for it allows another try.
@@ -118,7 +126,12 @@ class Recovery:
 
 
 def _is_the_cases(error: GangError) -> bool:
-    return any(finding.kind in _OF_THE_CASE for finding in error.findings)
+    return any(finding.kind in (*_OF_THE_CASE, WRONG_RESULT) for finding in error.findings)
+
+
+def status_after(verdict: Sequence[Finding]) -> str:
+    """Of a case that no gang has finished."""
+    return "failed" if any(finding.kind == WRONG_RESULT for finding in verdict) else "error"
 
 
 def _gave_up(why: str) -> PodError:

@@ -16,7 +16,7 @@ from xrt.orchestrator.judging import tolerance_for
 from xrt.orchestrator.planning.fit import why_too_large
 from xrt.orchestrator.rating import Rater
 from xrt.orchestrator.record import CaseRecord, SavingPace
-from xrt.orchestrator.recovery import Recovery
+from xrt.orchestrator.recovery import Recovery, status_after
 from xrt.orchestrator.verdicts import failed_checks, why_stopped
 from xrt.pod.errors import PodError
 from xrt.pod.gang import Gang
@@ -62,7 +62,7 @@ class SpellRunner:
                 self._save()
             raise
         if key not in self._store.cases:
-            self._commit("error", verdict[0].headline)
+            self._commit(status_after(verdict), verdict[0].headline)
 
     def _attempt(self, gang: Gang) -> None:
         planned, case = self._record.planned, self._case

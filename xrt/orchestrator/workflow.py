@@ -17,7 +17,7 @@ from xrt.orchestrator.judging import standard_for
 from xrt.orchestrator.planning.planner import Planner
 from xrt.orchestrator.planning.sweeps import ExpandedStage
 from xrt.orchestrator.progress import Progress
-from xrt.orchestrator.recovery import Recovery
+from xrt.orchestrator.recovery import WRONG_RESULT, Recovery
 from xrt.results.layout import CaseKey
 from xrt.results.run import lazy_table
 from xrt.results.store import RunStore
@@ -66,7 +66,7 @@ class Workflow:
         # A resumed pipeline runs from its start, and says again what it had said.
         stored = store.appended("findings").select([item.name for item in fields(Finding)])
         self._said_before = {Finding(**row) for row in stored.to_pylist()}
-        self._has_findings = False
+        self._has_findings = any(at.kind == WRONG_RESULT for at in self._said_before)
         self._failure: BaseException | None = None
 
     @property

@@ -2,8 +2,8 @@
 
 import re
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import ray
@@ -13,16 +13,19 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from xrt.config.schema import Timeouts
 from xrt.harness.user_code import UserError
 from xrt.pod import probes
-from xrt.pod.blame import KILLED, Evidence, Failure, blame
+from xrt.pod.blame import blame
 from xrt.pod.deadline import Deadline
 from xrt.pod.errors import GangError
+from xrt.pod.evidence import KILLED, Evidence, Failure
 from xrt.pod.heartbeats import BEAT_SECONDS, Heartbeats, collect, on_node
 from xrt.pod.host import WATCH_GROUP, Host
-from xrt.pod.probes import HostProcess
+from xrt.pod.probes import HostLogs, HostProcess, Sight
 from xrt.pod.pulse import Pulse
 from xrt.pod.reservation import Reservation
+from xrt.pod.slice_logs import SliceLogs, Worker
 from xrt.pod.watchdog import Alarm, Watchdog
 from xrt.runtime.crashes import crash_cause
+from xrt.topology.wiring import Site
 
 _POLL_SECONDS = 0.1
 # An error in the program reaches every host, but not at the same instant.
@@ -31,6 +34,7 @@ _USERS_ECHO_SECONDS = 10  # Their code may have run for long since the last barr
 _CRASH_ECHO_SECONDS = 3  # A crashing process first writes its stacks.
 # Longer than Ray takes to give up a dead node.
 _INQUEST_SECONDS = 30
+_ANSWER_SECONDS = 3
 _COLOURS = re.compile(r"\x1b\[[\d;]*m")
 # Is shown each host's last pulse, and the answers so far, while a call lasts. It may raise to end the call.
 Observer = Callable[[Mapping[int, Pulse], Mapping[int, Any]], None]
@@ -55,6 +59,7 @@ class Actors:
         self._is_tpu = reservation.platform == "tpu"
         self.names = {seat.host: str(seat) for seat in self._seats}
         self.identities: dict[int, HostProcess] = {}  # Known once the hosts have answered the roll call.
+        self.sites: Sequence[Site] = ()  # Known once they have joined.
         resources = {name: amount for name, amount in reservation.bundle.items() if name != "CPU"}
         actor_class = ray.remote(concurrency_groups={WATCH_GROUP: 1})(Host)  # type: ignore[call-overload]
         self.handles = [
@@ -99,10 +104,31 @@ class Actors:
                 findings, own = blame(evidence), [why for why in call.failures.values() if why.is_users]
                 if len(own) == len(call.called) and findings[0].kind in ("crashed_gang", "crashed_host"):
                     raise UserError(f"on the hosts, {own[0].summary}\n{own[0].traceback}")
-                raise GangError(*findings, lost_nodes=bool(evidence.gone))
+                raise GangError(*findings, lost_nodes=bool(evidence.gone), logs=evidence.libtpu.files)
 
     def call_all(self, method: str, *arguments: Any, doing: str, limit: Deadline) -> dict[int, Any]:
         return self.call(method, dict.fromkeys(self.names, arguments), doing, limit)
+
+    def mark_libtpu_logs(self, limit: Deadline) -> None:
+        """Before libtpu starts. Only what its log folders gain from now on is evidence."""
+        marks = self.call_all("mark_libtpu_logs", doing="while looking at libtpu's logs", limit=limit)
+        for host, own in marks.items():
+            self.identities[host] = replace(self.identities[host], libtpu=own)
+
+    def evidence_of_logs(
+        self, doing: str, called: Collection[int], frozen: Mapping[int, Sight | None] | None = None
+    ) -> Evidence:
+        """A host that can answer does so at once. For any other, a task goes to its node, unless silent."""
+        frozen, known = frozen or {}, self.identities
+        asked = {self.handles[at].logs.remote(known[at]): at for at in known.keys() - frozen.keys()}
+        read = _logs_among(collect(asked, _ANSWER_SECONDS)) if asked else {}
+        rest = (at for at in known.keys() - read.keys() if at not in frozen or frozen[at])
+        read |= _logs_among(self._probe(probes.logs_of, rest))
+        libtpu = SliceLogs.of(self._workers(), {host: own.libtpu for host, own in read.items()})
+        logs = {host: own.errors for host, own in read.items()}
+        return Evidence(
+            doing, self.names, called=called, logs=logs, libtpu=libtpu, sites=self.sites, is_tpu=self._is_tpu
+        )
 
     def kill(self) -> None:
         for handle in self.handles:
@@ -152,33 +178,39 @@ class Actors:
             frozen = (
                 beats.silent()
             )  # However busy, a host that keeps all waiting and says nothing is at fault.
-        logs = {} if gone else self._logs(call)
-        if call.pending and any(map(crash_cause, logs.values())):  # It may be about to hit every host.
+        written = self.evidence_of_logs(call.doing, call.called, frozen)
+        causes = (crash_cause(written.logs.get(host, "")) for host in call.failures)
+        if call.pending and not gone and (written.libtpu.quotes or any(causes)):  # It may hit every host.
             echo = Deadline(_CRASH_ECHO_SECONDS)
             while call.pending and echo.left:
                 self._listen(call)
-            logs = self._logs(call)
+            written = self.evidence_of_logs(call.doing, call.called, frozen)
         if not (call.failures or frozen or alarm):
             alarm = Alarm("Ray lost touch with a host", is_stuck=False)
         unfinished = call.called - call.answers.keys() - call.failures.keys()
-        return Evidence(
-            *(
-                call.doing,
-                self.names,
-                call.failures,
-                alarm,
-                call.called,
-                unfinished,
-                self._reservation.gone,
-                frozen,
-            ),
-            *(call.watchdog.pulses, logs),
+        return replace(
+            written,
+            failures=call.failures,
+            alarm=alarm,
+            unfinished=unfinished,
+            gone=self._reservation.gone,
+            frozen=frozen,
+            pulses=call.watchdog.pulses,
         )
 
-    def _logs(self, call: _Call) -> dict[int, str]:
-        ended = {host for host, why in call.failures.items() if why.traceback is None}
-        logs = self._probe(probes.log_end, ended & self.identities.keys())
-        return {host: log for host, log in logs.items() if isinstance(log, str)}
+    def _workers(self) -> dict[int, Worker]:
+        return {
+            seat.host: Worker(
+                seat.slice,
+                seat.host if seat.node.worker_id is None else seat.node.worker_id,
+                seat.node.hostname,
+                seat.node.address,
+                own.libtpu.worker_name if own.libtpu else None,
+                own.pid,
+            )
+            for seat in self._seats
+            if (own := self.identities.get(seat.host))
+        }
 
     def _has_lost_a_node(self) -> bool:
         """An actor whose node dies before it has started raises nothing. It waits for another node."""
@@ -192,6 +224,10 @@ class Actors:
         gone = self._reservation.gone
         pending = {on_node(self._seats[at], probe, self.identities[at]): at for at in hosts if at not in gone}
         return collect(pending, _INQUEST_SECONDS) if pending else {}
+
+
+def _logs_among(answers: Mapping[int, Any]) -> dict[int, HostLogs]:
+    return {host: answer for host, answer in answers.items() if isinstance(answer, HostLogs)}
 
 
 def _as_failure(answer: Failure | RayError) -> Failure:

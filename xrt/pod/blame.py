@@ -2,66 +2,50 @@
 
 import re
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field
 
-from xrt.pod import chips
-from xrt.pod.probes import Sight
+from xrt.pod import chips, slice_blame
+from xrt.pod.evidence import Evidence, Failure
 from xrt.pod.pulse import Pulse
-from xrt.pod.watchdog import Alarm
 from xrt.results.tables import Finding
 from xrt.runtime import activity, crashes
 from xrt.wording import numbered
 
 OUT_OF_MEMORY = re.compile(r"RESOURCE_EXHAUSTED|MemoryError\b|std::bad_alloc|Out of memory allocating")
+_OF_THE_RUNTIME = re.compile(r"(Jax|Xla)RuntimeError(?!: RESOURCE_EXHAUSTED)|Unable to initialize backend")
 _CRASH_FRAMES = 6
 
 
-@dataclass(frozen=True)
-class Failure:
-    """How one host's call ended badly."""
-
-    summary: str
-    traceback: str | None = None  # None if the process ended, and raised nothing.
-    is_users: bool = False  # Their own code raised it.
-
-
-KILLED = Failure("its process was killed or crashed")
-
-
-@dataclass(frozen=True)
-class Evidence:
-    doing: str
-    names: Mapping[int, str]
-    failures: Mapping[int, Failure] = field(default_factory=dict)  # In the order seen.
-    alarm: Alarm | None = None
-    called: Collection[int] = ()
-    unfinished: Collection[int] = ()  # Of those, the ones that neither answered nor failed.
-    gone: Collection[int] = ()  # Ray has given their nodes up.
-    frozen: Mapping[int, Sight | None] = field(default_factory=dict)  # None if the node is silent too.
-    pulses: Mapping[int, Pulse] = field(default_factory=dict)  # The last of each host.
-    logs: Mapping[int, str] = field(default_factory=dict)  # The ends of those of hosts that ended.
-
-    @property
-    def ended(self) -> dict[int, Failure]:
-        return {host: why for host, why in self.failures.items() if why.traceback is None}
-
-
 def blame(evidence: Evidence) -> list[Finding]:
-    """In order of certainty. JAX aborts healthy hosts when a peer is lost, so a death proves little."""
+    """In order of certainty. JAX and libtpu end healthy hosts for a lost peer, so a death proves little."""
     if evidence.gone:
         lost = dict.fromkeys(evidence.gone, f"was lost {evidence.doing}: its Ray node died")
-        return _accuse(evidence, "lost_host", lost)
+        return evidence.accuse("lost_host", lost)
+    if found := slice_blame.halted_chips(evidence) or _missed_a_health_check(evidence):
+        return found
     if evidence.frozen:
-        return _accuse(evidence, "hung_host", {host: _froze(evidence, host) for host in evidence.frozen})
+        return evidence.accuse("hung_host", {host: _froze(evidence, host) for host in evidence.frozen})
+    own = {host: why for host, why in evidence.failures.items() if why.traceback and not _is_a_peers(why)}
+    if evidence.failures and (failed := slice_blame.failed_slice(evidence)):
+        # What JAX raises then may be a victim's, in words that are not known.
+        own = {host: why for host, why in own.items() if not _OF_THE_RUNTIME.search(why.summary)}
+        return _deaths(evidence, _odd_deaths(evidence)) or (_crashes(evidence, own) if own else [failed])
     if evidence.ended:
-        return _programs_fault(evidence) or _deaths(evidence)
-    if own := {host: why for host, why in evidence.failures.items() if not _is_a_peers(why)}:
-        return _crashes(evidence, own)
-    return _hang(evidence)
+        return (
+            _programs_fault(evidence) or _deaths(evidence, _likely_deaths(evidence)) or _none_first(evidence)
+        )
+    return _crashes(evidence, own) if own else _hang(evidence)
 
 
-def _accuse(evidence: Evidence, kind: str, reasons: Mapping[int, str]) -> list[Finding]:
-    return [Finding(kind, f"{evidence.names[host]} {reasons[host]}", host) for host in sorted(reasons)]
+def _missed_a_health_check(evidence: Evidence) -> list[Finding]:
+    missing = slice_blame.missing_worker(evidence)
+    if missing is None or missing[0] in evidence.frozen:
+        return []
+    host, quote = missing
+    kind = "out_of_memory" if host in evidence.ended and _lacked_memory(evidence, host) else "lost_host"
+    words = _last_words(evidence.logs.get(host, ""))
+    return evidence.accuse(
+        kind, {host: f"was lost {evidence.doing}: it missed a health check\n{quote}{words}"}
+    )
 
 
 def _stack(evidence: Evidence, host: int, lead: str = "Its stack") -> str:
@@ -90,7 +74,33 @@ def _is_a_peers(failure: Failure) -> bool:
 def _suspects(evidence: Evidence) -> dict[int, str]:
     """The logs of the hosts that ended by themselves."""
     logs = {host: evidence.logs.get(host, "") for host in sorted(evidence.ended)}
-    return {host: log for host, log in logs.items() if not crashes.was_ended_for_a_peer(log)}
+    return {
+        host: log
+        for host, log in logs.items()
+        if not (
+            crashes.was_ended_for_a_peer(log) or crashes.was_ended_for_a_peer(evidence.libtpu.text_of(host))
+        )
+    }
+
+
+def _odd_deaths(evidence: Evidence) -> list[int]:
+    """In a slice that has failed: those that lacked memory, or the only one that was not ended for a peer."""
+    suspects = list(_suspects(evidence))
+    is_alone = len(suspects) == 1 and evidence.ended.keys() == set(evidence.called)
+    is_sure = is_alone and not evidence.libtpu.misses and suspects[0] not in evidence.libtpu.reporters
+    return [host for host in suspects if is_sure or _lacked_memory(evidence, host)]
+
+
+def _likely_deaths(evidence: Evidence) -> list[int]:
+    """libtpu may end its victims in words that are not known, but a process that is killed leaves none."""
+    suspects = _suspects(evidence)
+    short = [host for host in suspects if _lacked_memory(evidence, host)]
+    wordless = [
+        host for host, log in suspects.items() if not crashes.crash_cause(log + evidence.libtpu.text_of(host))
+    ]
+    if len(wordless) == 1 and not short:
+        return wordless
+    return short if len(suspects) > 1 and (evidence.is_tpu or evidence.libtpu.quotes) else list(suspects)
 
 
 def _last_words(log: str, whose: str = "its log") -> str:
@@ -127,13 +137,23 @@ def _programs_fault(evidence: Evidence) -> list[Finding]:
     return []
 
 
-def _deaths(evidence: Evidence) -> list[Finding]:
+def _none_first(evidence: Evidence) -> list[Finding]:
+    """The first to die is as likely a victim as any."""
+    dead = sorted(evidence.ended)
+    message = (
+        f"{numbered('host', dead)} died {evidence.doing}, and nothing shows the cause, so none is accused"
+    )
+    words = _last_words(evidence.logs.get(dead[0], ""), f"the log of host {dead[0]}")
+    return [Finding("crashed_gang", message + words)]
+
+
+def _deaths(evidence: Evidence, hosts: Collection[int]) -> list[Finding]:
     findings = []
-    for host in _suspects(evidence) or list(evidence.ended)[:1]:
+    for host in hosts:
         log = evidence.logs.get(host, "")
         why = crashes.crash_cause(log) or evidence.ended[host].summary
         kind = "out_of_memory" if _lacked_memory(evidence, host) else "lost_host"
-        findings += _accuse(evidence, kind, {host: f"died {evidence.doing}: {why}{_last_words(log)}"})
+        findings += evidence.accuse(kind, {host: f"died {evidence.doing}: {why}{_last_words(log)}"})
     return findings
 
 
@@ -152,7 +172,7 @@ def _crashes(evidence: Evidence, own: Mapping[int, Failure]) -> list[Finding]:
     return [
         finding
         for host, why in sorted(own.items())
-        for finding in _accuse(evidence, kind(why, "crashed_host"), {host: told(why)})
+        for finding in evidence.accuse(kind(why, "crashed_host"), {host: told(why)})
     ]
 
 
@@ -179,7 +199,7 @@ def _hang(evidence: Evidence) -> list[Finding]:
             at: f"{_missed(evidence, at, stragglers)} {doing} ({alarm.words}){_stack(evidence, at)}"
             for at in stragglers
         }
-        return _accuse(evidence, "hung_host", reasons)
+        return evidence.accuse("hung_host", reasons)
     inside = [host for host in unfinished if evidence.pulses[host].activity == activity.COLLECTIVE]
     stuck = inside or unfinished
     who = "none" if len(stuck) == len(evidence.called) else f"{numbered('host', stuck)} never"

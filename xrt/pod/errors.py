@@ -1,5 +1,7 @@
 """How a pod fails."""
 
+from collections.abc import Mapping
+
 from xrt.results.tables import Finding
 
 
@@ -14,6 +16,9 @@ class PodError(Exception):
 class GangError(PodError):
     """A gang failed, and another might not."""
 
-    def __init__(self, *findings: Finding, lost_nodes: bool = False) -> None:
+    def __init__(
+        self, *findings: Finding, lost_nodes: bool = False, logs: Mapping[str, str] | None = None
+    ) -> None:
         super().__init__(*findings)
+        self.logs = logs or {}  # What libtpu wrote, by the name of a file for the run to keep.
         self.lost_nodes = lost_nodes  # Then the case that was running is surely not the cause.

@@ -69,7 +69,8 @@ class Gang:
         for host, answer in self._answers.items():
             self.actors.identities[host] = HostProcess(answer["pid"], answer["started"], answer["log"])
         if self.platform == "tpu":
-            rollcall.confirm_chips(self._answers, self.actors.names)
+            shape = self._reservation.shape
+            rollcall.confirm_chips(self._answers, self.actors.names, shape.chips_per_host if shape else 1)
         self.await_chips()
         self.clocks = clocks.offsets(
             [seat.host for seat in self.seats],
@@ -97,6 +98,7 @@ class Gang:
     def join(self) -> None:
         doing, limit, numa = "while starting JAX", self._startup, self._config.pod.numa_interleave
         members = self.memberships([seat.host for seat in self.seats])
+        self.mark_libtpu_logs()
         self.has_joined = True
         self.confirm_backends(
             self.actors.call("join", {at: [members[at], numa] for at in members}, doing, limit)
@@ -109,6 +111,7 @@ class Gang:
                 for device in self._backends[seat.host].devices
             ]
         )
+        self.actors.sites = self.wiring.sites
         patience = self._config.timeouts.case + self._config.timeouts.compile + _MARGIN_SECONDS
         roster = Roster(
             self._process_ids,
@@ -122,6 +125,9 @@ class Gang:
         )
         # It grows with the pod, so it is pickled once and not for each host.
         self.rooms = self.actors.call_all("take_roster", ray.put(roster), doing=doing, limit=limit)
+
+    def mark_libtpu_logs(self) -> None:
+        self.actors.mark_libtpu_logs(self._startup)
 
     def memberships(self, hosts: Sequence[int]) -> dict[int, Membership]:
         """For a new JAX job on these hosts."""

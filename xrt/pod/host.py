@@ -29,14 +29,14 @@ from xrt.harness.launching import Glimpse, Launch, News, Remains
 from xrt.harness.sandbox import Sandboxes
 from xrt.harness.spells import LongStage
 from xrt.harness.user_code import UserError
-from xrt.pod import chips, host_environment, machine, rollcall, unstable
-from xrt.pod.blame import Failure
+from xrt.pod import chips, host_environment, machine, probes, rollcall, unstable
+from xrt.pod.evidence import Failure
 from xrt.pod.gathering import Report
 from xrt.pod.pulse import Pulse, Vitals
 from xrt.pod.supervisor import Supervised
 from xrt.results.layout import CaseKey, files_folder
 from xrt.results.tables import make_table, to_ipc
-from xrt.runtime import startup
+from xrt.runtime import startup, tpu_logs
 from xrt.runtime.activity import LEDGER
 from xrt.runtime.coordination import process_group
 from xrt.runtime.memory import memory_limit
@@ -115,6 +115,13 @@ class Host:
             return self._vitals.pulse([])
         bench, shared = running
         return self._vitals.pulse([shared | row for row in bench.checks(only_failed=True)])
+
+    @ray.method(concurrency_group=WATCH_GROUP)
+    def logs(self, identity: probes.HostProcess) -> probes.HostLogs:
+        return probes.logs_of(identity)
+
+    def mark_libtpu_logs(self) -> tpu_logs.LogMarks:
+        return tpu_logs.mark(self._host)
 
     def chip_holders(self, files: str, seconds: float) -> list[str]:
         return chips.holders_after_waiting(files, seconds)

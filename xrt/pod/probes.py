@@ -11,7 +11,9 @@ from pathlib import Path
 
 import psutil
 
+from xrt.runtime import tpu_logs
 from xrt.runtime.crashes import LOG_BYTES
+from xrt.runtime.tpu_logs import LogEntry, LogMarks
 
 _LOOK_SECONDS = 1
 _DUMP_SECONDS = 5
@@ -28,6 +30,7 @@ class HostProcess:
     pid: int
     started: float
     log: str
+    libtpu: LogMarks | None = None  # Once it, or a program that it launches, may have started libtpu.
 
     def process(self) -> psutil.Process | None:
         with contextlib.suppress(psutil.NoSuchProcess):
@@ -47,11 +50,17 @@ class Sight:
     stack: str
 
 
-def log_end(identity: HostProcess) -> str:
-    """An abort in libtpu, XLA or JAX leaves its cause only in the host's standard error."""
+@dataclass(frozen=True)
+class HostLogs:
+    errors: str  # The end of its standard error, where an abort in XLA or JAX leaves its only trace.
+    libtpu: dict[str, list[LogEntry]]  # By file.
+
+
+def logs_of(identity: HostProcess) -> HostLogs:
     with Path(identity.log).open("rb") as log:
         log.seek(max(0, log.seek(0, 2) - LOG_BYTES))
-        return log.read().decode(errors="replace")
+        errors = log.read().decode(errors="replace")
+    return HostLogs(errors, tpu_logs.read(identity.libtpu) if identity.libtpu else {})
 
 
 def look_at(identity: HostProcess) -> Sight | None:

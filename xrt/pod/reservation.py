@@ -17,6 +17,7 @@ from xrt.pod.connection import LOCAL_HOST_RESOURCE
 from xrt.pod.deadline import Deadline
 from xrt.pod.errors import GangError, PodError
 from xrt.pod.nodes import POD_TYPE, SLICE_NAME, TOPOLOGY, RayNode, live_nodes
+from xrt.pod.rollcall import short_of_chips
 from xrt.results.tables import Finding
 from xrt.wording import plural
 
@@ -121,6 +122,9 @@ def _reserve_nodes(pod: PodConfig, wait: _Wait, cleanup: contextlib.ExitStack) -
     if on_tpu and slices.find_slices(nodes):  # Its labels say how many hosts must be waited for.
         return _reserve_slices(replace(pod, platform="tpu"), wait, cleanup)
     bundle = {resource: float(max(node.tpus for node in nodes) if on_tpu else 1)}
+    most = int(bundle[resource])
+    if short := [at for at in nodes if on_tpu and at.tpus < most]:
+        raise PodError(*(short_of_chips(f"node {at.hostname}", at.tpus, most, None) for at in short))
     group = ray.util.placement_group([bundle] * count, strategy="STRICT_SPREAD")
     cleanup.callback(ray.util.remove_placement_group, group)
     while not group.wait(_POLL_SECONDS):
@@ -157,6 +161,7 @@ def _ask_for_slices(
         time.sleep(_POLL_SECONDS / 10)
 
     wanted, seen = slices.describe_wanted(pod, shape), candidates()
+    _refuse_short_slices(seen, pod.slices)
     if sum(item.is_usable for item in seen) < pod.slices:
         wait.announce(wanted, slices.describe_found(live_nodes()))
     selectors = _selectors(shape, pod.slices, seen)
@@ -169,7 +174,7 @@ def _ask_for_slices(
             num_slices=pod.slices,
             chips_per_vm=shape.chips_per_host,
             # Some clusters count each core of a 7x chip as one TPU.
-            tpu_resource_per_chip=max(1, seen[0].nodes[0].tpus // shape.chips_per_host) if seen else None,
+            tpu_resource_per_chip=seen[0].tpus_due // shape.chips_per_host if seen else None,
             bundle_label_selector=selectors,
             head_reservation_timeout_s=wait.limit.left,
         )
@@ -180,6 +185,7 @@ def _ask_for_slices(
     assert group is not None
     # With a host short, Ray leaves the group pending for ever.
     while not group.wait(_POLL_SECONDS):
+        _refuse_short_slices(candidates(), pod.slices)
         wait.go_on(wanted, slices.describe_found(live_nodes()))
         fresh = _selectors(shape, pod.slices, candidates())
         if fresh != selectors and SLICE_NAME in fresh[0]:
@@ -192,6 +198,20 @@ def _ask_for_slices(
         )
         cleanup.callback(ray.util.remove_placement_group, marker)
     return Reservation(group, placed.bundle_resources, _seats(group, shape.hosts), pod.platform, shape)
+
+
+def _refuse_short_slices(candidates: Sequence[slices.Slice], count: int) -> None:
+    """A chip does not come back, and Ray would wait for it for ever. Other slices may be enough."""
+    if sum(not item.short for item in candidates) >= count:
+        return
+    findings = []
+    for number, item in enumerate(candidates):
+        for node in item.short:
+            seat = Seat(number % count * item.shape.hosts + (node.worker_id or 0), number, 0, node)
+            name = f"{seat} of slice '{item.name}'"
+            findings.append(short_of_chips(name, node.tpus, item.tpus_due, seat.host))
+    if findings:
+        raise PodError(*findings)
 
 
 def _selectors(shape: SliceShape, count: int, candidates: Sequence[slices.Slice]) -> list[dict[str, str]]:

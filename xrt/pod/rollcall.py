@@ -3,6 +3,7 @@
 import hashlib
 import os
 import platform
+import statistics
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from importlib import metadata
@@ -101,18 +102,24 @@ def _odd_ones(
     ]
 
 
-def confirm_chips(answers: Mapping[int, Mapping[str, Any]], names: Mapping[int, str]) -> None:
-    """Before libtpu starts, since without chips it asks metadata servers and fails obscurely."""
+def confirm_chips(answers: Mapping[int, Mapping[str, Any]], names: Mapping[int, str], fewest: int) -> None:
+    """Before libtpu starts, since with a chip short it fails obscurely, and on every host."""
     bare = [host for host, answer in answers.items() if not answer["tpu_chips"]]
     if len(bare) == len(answers):
         raise InputError(
             f"a TPU was asked for, but all {len(bare)} hosts have only a CPU. "
             "On a simulated slice, set pod.platform=cpu."
         )
-    if bare:
-        raise PodError(*(Finding("mismatch", f"{names[host]} has no TPU chips", host) for host in bare))
+    counts = {host: answer["tpu_chips"] for host, answer in answers.items()}
+    due = max(fewest, *statistics.multimode(counts.values()))
+    if short := [host for host in counts if counts[host] < due]:
+        raise PodError(*(short_of_chips(names[at], counts[at], due, at) for at in short))
     if "libtpu" not in answers[0]["versions"] and "TPU_LIBRARY_PATH" not in answers[0]["flags"]:
         raise InputError("a TPU was asked for, but the hosts have no libtpu; install xrt with its tpu extra")
+
+
+def short_of_chips(name: str, found: int, due: int, host: int | None) -> Finding:
+    return Finding("mismatch", f"{name} has {found} of its {due} TPU chips", host)
 
 
 def confirm_backends(

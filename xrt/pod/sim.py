@@ -31,7 +31,9 @@ class SimulatedSlices:
             **LOOPBACK_ONLY,
         }
 
-    def start_host(self, slice_index: int, worker: int, extra: Mapping[str, str] | None = None) -> None:
+    def start_host(
+        self, slice_index: int, worker: int, extra: Mapping[str, str] | None = None, chips: int | None = None
+    ) -> None:
         # Ray makes its labels from these four. With any missing, it asks the metadata server.
         variables = {
             "TPU_NAME": f"sim-{slice_index}",
@@ -40,7 +42,7 @@ class SimulatedSlices:
             "TPU_ACCELERATOR_TYPE": self.shape.pod_type,
             "TPU_SKIP_MDS_QUERY": "1",
         }
-        self._cluster.add_node({"TPU": self.shape.chips_per_host}, {**variables, **(extra or {})})
+        self._cluster.add_node({"TPU": chips or self.shape.chips_per_host}, {**variables, **(extra or {})})
 
     def serve(self) -> None:
         """Blocks until interrupted."""

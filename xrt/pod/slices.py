@@ -1,5 +1,6 @@
 """Reads the TPU slices of a cluster from its nodes' labels, and words what was wanted and found."""
 
+import statistics
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -30,8 +31,18 @@ class Slice:
         return sorted(node.worker_id or 0 for node in self.nodes if not node.has_free({"TPU": node.tpus}))
 
     @property
+    def tpus_due(self) -> int:
+        """On each node. Some clusters count each core of a 7x chip as one TPU."""
+        return max(self.shape.chips_per_host, *statistics.multimode(node.tpus for node in self.nodes))
+
+    @property
+    def short(self) -> list[RayNode]:
+        """The nodes that came up without all their chips."""
+        return sorted((at for at in self.nodes if at.tpus < self.tpus_due), key=lambda at: at.worker_id or 0)
+
+    @property
     def is_usable(self) -> bool:
-        return not self.missing and not self.busy
+        return not (self.missing or self.busy or self.short)
 
     def __str__(self) -> str:
         state = [f"{self.shape.hosts - len(self.missing)} of {self.shape.hosts} hosts up"]
@@ -39,27 +50,33 @@ class Slice:
             state.append(f"missing {numbered('worker', self.missing)}")
         if self.busy:
             state.append(f"busy: other work holds the TPUs of {numbered('worker', self.busy)}")
+        state += [f"worker {at.worker_id} has {at.tpus} of its {self.tpus_due} chips" for at in self.short]
         return f"slice '{self.name}' ({self.shape}, {', '.join(state)})"
 
 
 def find_slices(nodes: Iterable[RayNode]) -> list[Slice]:
     members = defaultdict(list)
     for node in nodes:
-        if shape := _shape(node):
-            members[node.labels[SLICE_NAME], shape].append(node)
-    found = [Slice(name, shape, tuple(group)) for (name, shape), group in members.items()]
-    return sorted(found, key=lambda item: item.name)
+        if shapes := _shapes(node):
+            members[node.labels[SLICE_NAME], shapes].append(node)
+    found = [Slice(name, _fitting(shapes, group), tuple(group)) for (name, shapes), group in members.items()]
+    return sorted((at for at in found if any(node.tpus for node in at.nodes)), key=lambda item: item.name)
 
 
-def _shape(node: RayNode) -> SliceShape | None:
-    if not node.tpus or not {SLICE_NAME, WORKER_ID, TOPOLOGY, POD_TYPE} <= node.labels.keys():
-        return None
+def _shapes(node: RayNode) -> tuple[SliceShape, ...]:
+    if not {SLICE_NAME, WORKER_ID, TOPOLOGY, POD_TYPE} <= node.labels.keys():
+        return ()
     try:
         accelerator = hardware.accelerator(node.labels[POD_TYPE].partition("-")[0])
-        shapes = hardware.slice_shapes(accelerator, values.topology(node.labels[TOPOLOGY]))
+        return tuple(hardware.slice_shapes(accelerator, values.topology(node.labels[TOPOLOGY])))
     except (ValueError, InputError):
-        return None  # `describe_found` reports such nodes.
-    return next((shape for shape in shapes if shape.chips_per_host == node.tpus), shapes[0])
+        return ()  # `describe_found` reports such nodes.
+
+
+def _fitting(shapes: Sequence[SliceShape], nodes: Sequence[RayNode]) -> SliceShape:
+    """By the fullest node, since another may be short of a chip."""
+    most = max(node.tpus for node in nodes)
+    return next((shape for shape in reversed(shapes) if shape.chips_per_host >= most), shapes[0])
 
 
 def choose_shape(pod: PodConfig, slices: Sequence[Slice]) -> SliceShape | None:
@@ -92,7 +109,7 @@ def describe_found(nodes: Sequence[RayNode]) -> str:
     found = [str(item) for item in slices[:_LISTED]]
     if len(slices) > _LISTED:
         found.append(f"{len(slices) - _LISTED} more slices")
-    strays = Counter(node.labels.get(POD_TYPE, "none") for node in nodes if node.tpus and not _shape(node))
+    strays = Counter(node.labels.get(POD_TYPE, "none") for node in nodes if node.tpus and not _shapes(node))
     found += [
         f"{count} TPU nodes with ray.io/tpu-* labels that are missing or unknown to xrt ({pod_type})"
         for pod_type, count in strays.items()

@@ -47,6 +47,10 @@ def files_folder(stage: str, case_id: str) -> str:
     return f"files/{_folder_name(stage, case_id)}"
 
 
+def libtpu_folder(attempt: int) -> str:
+    return f"files/libtpu/attempt-{attempt}"
+
+
 def _folder_name(stage: str, case_id: str) -> str:
     safe = re.sub(r"[^A-Za-z0-9_]+", "-", stage)[:64]
     mark = "" if safe == stage else f"-{hashlib.sha256(ascii(stage).encode()).hexdigest()[:8]}"

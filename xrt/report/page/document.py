@@ -11,6 +11,7 @@ import jinja2
 import yaml
 
 from xrt.report.page import curves, facts, maps
+from xrt.report.page.pace import pace
 from xrt.report.page.timeline import timeline
 from xrt.report.stage_tables import stage_views
 from xrt.report.summary import ON_CPU, caveats, summarize, tally
@@ -36,7 +37,7 @@ def page(run: Run) -> bytes:
     summary = summarize(run)
     offered = (
         *(curves.bandwidth(summary), maps.devices(run, summary), maps.links(run, summary)),
-        *(curves.scaling(summary), curves.clients(summary), timeline(run, summary)),
+        *(curves.scaling(summary), curves.clients(summary), pace(run, summary), timeline(run, summary)),
     )
     panels = {panel.id: panel for panel in offered if panel.charts}
     charts = {

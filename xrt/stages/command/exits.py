@@ -93,8 +93,8 @@ def _has_raised(log: str) -> bool:
 
 
 def _is_victim(ending: Ending) -> bool:
-    has_lost_a_peer = crashes.last_raised(ending.log) or crashes.was_ended_for_a_peer(ending.log)
-    return bool(has_lost_a_peer) and not _has_raised(ending.log)
+    has_lost_a_peer = crashes.last_raised(ending.log) or ending.was_for_a_peer
+    return ending.is_peers_fault or (bool(has_lost_a_peer) and not _has_raised(ending.log))
 
 
 def _told(ending: Ending) -> str:

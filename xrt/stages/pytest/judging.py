@@ -19,7 +19,7 @@ def are_in_step(finished: Mapping[int, Finished]) -> bool:
 
 
 def own_endings(endings: Mapping[int, Ending]) -> dict[int, Ending]:
-    return {host: at for host, at in endings.items() if not crashes.was_ended_for_a_peer(at.log)}
+    return {host: at for host, at in endings.items() if not at.was_for_a_peer}
 
 
 def crash_text(ending: Ending) -> str:
