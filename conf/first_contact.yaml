@@ -17,6 +17,7 @@ stages:
   links: {kind: link, scope: auto, size: 1MiB, runs: 3, warmup: 1}
   tolerances: {kind: spmd, check: [rounding, narrow_matmuls, special_values, random_uniform, fsdp_gradients]}
   model: {kind: llama_decode, model: tiny, prompt_tokens: 8, tokens: 4, runs: 1, warmup: 0}
+  soak: {duration: 2}
   ifrt: {kind: spmd, check: [psum, donation, reshard_2d], client: ifrt}
   fallback: {kind: function, target: "xrt.examples.spectrum:build", runs: 1, warmup: 0}
   float8: {kind: matmul, m: 256, k: 256, n: 256, dtype: float8, out_dtype: bfloat16, runs: 1, warmup: 0}

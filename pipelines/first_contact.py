@@ -13,6 +13,7 @@ ASSUMPTIONS = {
     "links": "each pair of neighbours can be timed",
     "tolerances": "the checks' tolerances fit the chip's rounding",
     "model": "a model in bfloat16 stays within its tolerance",
+    "soak": "like chips give the same bits",
     "ifrt": "the ifrt client works",
     "fallback": "an op that the chip lacks runs on the host",
     "float8": "float8 products compile and are exact",

@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from benches import counters, failed_devices, group, typed
+from benches import counters, group, typed
 from support import XRT, assert_each_row_once, column, finish, last_line, verdicts
 
 import xrt
@@ -107,7 +107,8 @@ def test_a_corrupt_drill_strikes_its_device_alone_and_at_its_rate(stage):
     for rate, expected in ((1, [1]), (1e-12, [])):
         run = drilled(DrillConfig("corrupt", device=1, rate=rate), type(made), made.run)
         measured = Bench(xrt.get_client("pjrt"), group(), 0, {}).measure(run)
-        assert (failed_devices(measured), "drill_flips" in counters(measured)) == (expected, bool(expected))
+        failed = sorted({row["device"] for row in measured.checks if not row["passed"]})
+        assert (failed, "drill_flips" in counters(measured)) == (expected, bool(expected))
 
 
 @pytest.mark.parametrize(

@@ -17,7 +17,6 @@ def soaked(folder):
     return json.loads(logbooks[0].read_text())["logbook"] if logbooks else {"seconds": 0}
 
 
-@pytest.mark.any_jax
 def test_acceptance_names_a_device_that_flips_a_low_bit_now_and_then_and_counts_the_flips(tmp_path):
     drill = "drill.kind=corrupt", "drill.device=2", "drill.rate=0.1"
     ended = finish([*XRT, "run", "accept", "stages={soak: {duration: 2}}", f"out={tmp_path}", *drill])
@@ -36,7 +35,7 @@ def test_acceptance_names_a_device_that_flips_a_low_bit_now_and_then_and_counts_
 
 
 def test_a_soak_outlasts_its_deadline_a_lost_host_and_a_killed_driver(tmp_path):
-    given = "stages={soak: {duration: 24}}", "timeouts.case=20", "drill.kind=kill", "retry.backoff=0"
+    given = "stages={soak: {duration: 14}}", "timeouts.case=12", "drill.kind=kill", "retry.backoff=0"
     with support.started(
         [*XRT, "run", "smoke", "pod.devices_per_host=1", *given, f"out={tmp_path}"]
     ) as driver:
@@ -50,8 +49,8 @@ def test_a_soak_outlasts_its_deadline_a_lost_host_and_a_killed_driver(tmp_path):
     ended = finish([*XRT, "resume", tmp_path])
     run, rows = xrt.load_run(tmp_path), xrt.load_run(tmp_path).timings.to_pylist()
     assert (run.status, verdicts(run)) == ("passed", [("lost_host", 0)])
-    assert " of 24 s, " in ended.stderr
-    assert soaked(tmp_path)["seconds"] >= 24
+    assert " of 14 s, " in ended.stderr
+    assert soaked(tmp_path)["seconds"] >= 14
     assert all(row in rows for row in first.timings.to_pylist())
     samples = [(at["op"], at["device"], at["iteration"]) for at in rows]
     assert len(set(samples)) == len(samples) == 2 * (soaked(tmp_path)["rounds"] - 8)

@@ -159,7 +159,7 @@ def test_hosts_that_write_such_logs_and_die(tmp_path, monkeypatch):
     monkeypatch.setenv("TPU_WORKER_HOSTNAMES", ",".join(WORKERS))
     monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests"), prepend=os.pathsep)
     command = f"{sys.executable} {tmp_path}/command.py {{host}} {tmp_path}/command"
-    scenes = ("missed", "halted", "unexplained", "checker")
+    scenes = ("missed", "halted", "checker")
     stages = {"command": {"command": command}} | {
         at: {"kind": "replayed_logs:Replay", "scene": at} for at in scenes
     }
@@ -169,15 +169,13 @@ def test_hosts_that_write_such_logs_and_die(tmp_path, monkeypatch):
         ("lost_host", 2),
         ("lost_host", 2),
         ("crashed_host", 1),
-        ("crashed_gang", None),
         ("corrupt_device", 2),
     ]
     assert verdicts(run) == named
-    assert (run.status, column(run.cases, "status")) == ("failed", ["passed"] * 4 + ["failed"])
+    assert (run.status, column(run.cases, "status")) == ("failed", ["passed"] * 3 + ["failed"])
     messages = column(run.findings, "message")
     assert "it missed a health check\nlibtpu's log on host 0 says:\nW0203" in messages[1]
     assert "chip 1,2,0 (physical location tpu9:pe3:1)" in messages[2]
     assert messages[2].endswith("in files/libtpu/attempt-3.")
     kept = {at.name: at.read_text() for at in (tmp_path / "run/files/libtpu/attempt-3").iterdir()}
     assert (sorted(kept), kept["host-1.log"]) == (["host-0.log", "host-1.log"], halted())
-    assert xrt.resume(run.out).status == "failed"

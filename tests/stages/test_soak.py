@@ -251,6 +251,18 @@ def test_the_digest_shows_any_one_bit_and_any_swap():
     assert len(set(jax.vmap(work.digest)(variants).ravel().tolist())) == len(variants)
 
 
+@pytest.mark.any_jax
+def test_the_programs_trace_at_a_tpus_size_and_a_devices_own_lower_for_one():
+    on = group()
+    on = dataclasses.replace(on, wiring=Wiring([Site(0, 0, (at // 2, at % 2, 0)) for at in range(4)]))
+    texts = [planned.program.stablehlo for planned in typed("soak").programs(on, 0)]
+    assert sum("8192x8192" in text for text in texts) == len(texts) - 1
+    keys, words = (jax.ShapeDtypeStruct(at, np.uint32) for at in ((4,), (8192, 8192)))
+    for chosen in (at for at in LAP if not at.is_collective):
+        lowered = jax.jit(work.computation(chosen)).trace(keys, words).lower(lowering_platforms=("tpu",))
+        assert ("dot_general" in lowered.as_text()) == (chosen.kind == "matmul")
+
+
 def test_on_a_tpu_every_link_carries_data_both_ways():
     chips = list(itertools.product(range(4), range(4), range(4)))
     wiring = Wiring([Site(at // 4, 0, coords) for at, coords in enumerate(chips)])
