@@ -80,7 +80,7 @@ def test_each_op_compiles_and_survives(pod):
         assert (ran["all_reduce"], ran["all_to_all"], ran["link"]) == (
             "all-reduce",
             "all-to-all",
-            "collective-permute",
+            "all-reduce; collective-permute",  # The first lines the hosts up.
         )
     if pod in ("v4 2x2x4 1", "v5e 4x4 1", "v6e 4x4 1"):
         assert cases["reduce_scatter"]["compiled"]["detail"] == "reduce-scatter ran as all-reduce"
