@@ -172,12 +172,11 @@ def test_weak_scaling_and_its_fits(tmp_path):
         (hosts, size, size, hosts * 1e-5 + size / (100e9 / hosts)) for hosts in (4, 1) for size in sizes
     ]
     lines = shown(tmp_path, "weak", points)
-    header = "hosts median spread GB/s bus speed-up efficiency slowest"
+    header = "case hosts median spread GB/s bus speed-up efficiency"
     assert lines[1:3] == ["sums (all_reduce, weak scaling)", header]
-    assert lines[9:15] == [
-        "all_reduce 1 GiB",
-        "1 10.7 ms - 99.9 99.9 1 100% 0/0",
-        "4 43 ms - 25 43.7 1.75 44% 0/0",
+    assert lines[7:12] == [
+        "all_reduce 1 GiB 1 10.7 ms - 99.9 99.9 1 100%",
+        "4 43 ms - 25 43.7 1.75 44%",
         "fit hosts latency GB/s error",
         "all_reduce 1 10 us 100 <1%",
         "4 40 us 25 <1%",
@@ -187,4 +186,4 @@ def test_weak_scaling_and_its_fits(tmp_path):
 def test_strong_scaling_is_against_the_fewest_hosts(tmp_path):
     """The bus bandwidth goes from 4 GB/s on 2 hosts to 3.75 on 8."""
     lines = shown(tmp_path, "strong", [(8, 8 * GB, GB, 0.5), (2, 8 * GB, 4 * GB, 1.5)])
-    assert [line.split()[-3:-1] for line in lines[4:6]] == [["1", "100%"], ["3.75", "94%"]]
+    assert [line.split()[-2:] for line in lines[3:5]] == [["1", "100%"], ["3.75", "94%"]]

@@ -34,6 +34,22 @@ def test_acceptance_names_a_device_that_flips_a_low_bit_now_and_then_and_counts_
     assert "fault planted on device 2." in ended.stdout
 
 
+def test_a_wrong_value_outlives_ctrl_c_and_stays_with_the_machine_that_made_it(tmp_path):
+    given = "stages={soak: {duration: 3600}}", "pod.devices_per_host=1", "drill={kind: corrupt, device: 1}"
+    with support.started([*XRT, "run", "smoke", *given, f"out={tmp_path}"]) as driver:
+        wait_until(lambda: soaked(tmp_path).get("faults"), "a stored fault")
+        driver.send_signal(signal.SIGINT)
+        driver.communicate(timeout=support.PATIENCE)
+    assert (driver.returncode, ("corrupt_device", 1) in verdicts(xrt.load_run(tmp_path))) == (3, True)
+    # Local hosts cannot be replaced, so the logbook is made to name other machines.
+    (logbook,) = tmp_path.glob("files/soak-*/logbook.json")
+    logbook.write_text(json.dumps(json.loads(logbook.read_text()) | {"machines": ["gone", "gone too"]}))
+    run = xrt.resume(tmp_path)
+    (found,) = [at for at in run.findings.to_pylist() if at["kind"] == "corrupt_device"]
+    assert (run.status, found["attempt"], found["device"]) == ("failed", 1, 1)
+    assert found["message"].startswith("on a machine that has since been replaced, device 1 of host 1")
+
+
 def test_a_soak_outlasts_its_deadline_a_lost_host_and_a_killed_driver(tmp_path):
     given = "stages={soak: {duration: 14}}", "timeouts.case=12", "drill.kind=kill", "retry.backoff=0"
     with support.started(

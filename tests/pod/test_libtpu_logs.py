@@ -68,12 +68,28 @@ def verdict(texts, signs):
         ({}, {"failures": {0: OF_JAX, 2: replace(OF_JAX, traceback=halted())}}, "crashed_host", 2),
         ({1: halted(), 2: halted()}, ALL_DIED, "crashed_gang", None),
         (dict.fromkeys(HOSTS, halted()), ALL_DIED, "aborted", None),
+        ({2: halted() + CHECKER}, ALL_DIED, "corrupt_device", 2),
+        ({2: halted()}, {"failures": {2: replace(OF_JAX, traceback=CHECKER)}}, "corrupt_device", 2),
+        ({2: CHECKER}, {"gone": {1}}, "corrupt_device", 2),
+        ({0: missed(WORKERS[2]) + FAILING, 1: halted()}, ALL_DIED, "lost_host", 2),
+        ({0: missed(WORKERS[2]) + FAILING, 2: halted()}, ALL_DIED, "crashed_host", 2),
+        ({0: FAILING + missed(WORKERS[2], "04:05:16.0"), 1: halted()}, ALL_DIED, "crashed_host", 1),
+        ({1: halted()}, {"frozen": {2: Sight(True, False, "")}}, "hung_host", 2),
+        ({0: missed(WORKERS[2])}, ALL_DIED, "lost_host", 2),
+        ({0: missed(WORKERS[2])}, {"failures": {1: Failure("KeyError: 1", "...")}}, "crashed_host", 1),
+        ({0: missed(WORKERS[2])}, {"failures": {1: KILLED}}, "lost_host", 1),
         ({0: halted(), 1: CHECKER}, ALL_DIED, "corrupt_device", 1),
     ],
 )
 def test_only_a_host_that_the_evidence_singles_out_is_accused(texts, signs, kind, host):
     found = verdict(texts, signs)
     assert (found.kind, found.host) == (kind, host)
+
+
+@pytest.mark.parametrize(("chips", "kind"), [(["0x0x0"], "crashed_host"), (["0x0x0", "0x1x0"], "aborted")])
+def test_on_one_host_it_takes_several_halted_chips_to_blame_the_program(chips, kind):
+    logs = logged({0: "".join(map(halted, chips))})
+    assert blame(Evidence("here", NAMES, {0: KILLED}, called=[0], libtpu=logs))[0].kind == kind
 
 
 def test_a_fatal_error_names_the_chip_and_its_device():
@@ -104,7 +120,7 @@ def test_a_workers_address_is_mapped_within_its_own_slice(line, is_named, expect
 
 def test_of_a_shared_folder_each_file_is_its_writers_or_nobodys():
     entries = tpu_logs.entries_of([halted()])
-    assert list(SliceLogs.of(POD, {at: {"log.INFO.102": entries} for at in HOSTS}).halts) == [2]
+    assert [at.host for at in SliceLogs.of(POD, {at: {"log.INFO.102": entries} for at in HOSTS}).halts] == [2]
     unowned = SliceLogs.of(POD, {at: {"log": entries} for at in HOSTS})
     (found,) = blame(Evidence("here", NAMES, called=HOSTS, libtpu=unowned, **ALL_DIED))
     assert (found.kind, found.host, list(unowned.files)) == ("crashed_gang", None, ["shared.log"])
@@ -122,7 +138,7 @@ def test_only_what_the_folder_has_gained_is_read(tmp_path, monkeypatch, ending):
     (tmp_path / "tpu_driver.INFO").symlink_to("earlier")
     (tmp_path / "folder").mkdir()
     logs = SliceLogs.of(POD, {0: tpu_logs.read(marks)})
-    assert (list(logs.misses), logs.halts, len(logs.quotes)) == ([2], {}, 1)
+    assert (list(logs.misses), logs.halts, len(logs.quotes)) == ([2], [], 1)
     os.utime(tmp_path / "same", (0, 0))
     assert SliceLogs.of(POD, {0: tpu_logs.read(marks)}).misses == {}
 

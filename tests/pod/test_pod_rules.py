@@ -108,7 +108,7 @@ def test_a_host_that_lacks_a_chip_stays_in_its_slice_and_is_named(pod_type, topo
     held = slice_nodes("a", pod_type, topology, [0], short) + slice_nodes("a", pod_type, topology, [1], full)
     (found,) = slices.find_slices(held)
     assert (found.shape.hosts, found.is_usable) == (2, False)
-    assert f"worker 0 has {short} of its {full} chips" in str(found)
+    assert f"worker 0 has {4 * short // full} of its 4 chips" in str(found)
 
 
 @pytest.mark.parametrize(

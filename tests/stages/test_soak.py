@@ -276,9 +276,9 @@ def paced(factor, laps=24, hosts=4, seed=0):
     """Timings with 3% of noise. `factor` stretches those of a device, a lap and a kind of work."""
     random, sites = np.random.default_rng(seed), {at: Site(at // 4, 0, None) for at in range(4 * hosts)}
     rows = [
-        {"op": chosen.name, "device": device, "iteration": lap}
+        {"op": chosen.name, "device": device, "iteration": lap, "repeats": 1}
         | {"seconds": (1 + number) * factor(device, lap, chosen.kind) * random.normal(1, 0.03)}
-        for (number, chosen), lap, device in itertools.product(enumerate(LAP), range(laps), sites)
+        for (number, chosen), lap, device in itertools.product(enumerate(LAP), range(1, 1 + laps), sites)
     ]
     pace = Pace(make_table("timings", rows), sites)
     return [(at.kind, at.host, at.device) for at in pace.findings(0.1)], str(pace)
@@ -292,24 +292,39 @@ def paced(factor, laps=24, hosts=4, seed=0):
             [("slow_device", 1, 5)],
         ),
         (lambda device, lap, kind: 1 + 0.3 * (lap > 12 and device // 4 == 2), [("slow_host", 2, None)]),
+        (lambda device, lap, kind: 1 + 19 * (lap > 22 and device == 5), [("slow_device", 1, 5)]),
         (lambda device, lap, kind: 1 + (lap == 20 and device == 5), []),
         (lambda device, lap, kind: 1 + (device == 5), []),
         (lambda device, lap, kind: 1 + (lap < 12 and device != 5), []),
         (lambda device, lap, kind: 1 + lap * (device == 5 and kind in ("ppermute", "all_reduce")), []),
     ],
-    ids=["throttles", "a hot host", "one hiccup", "slow throughout", "the rest speed up", "waits longer"],
+    ids=[
+        "throttles",
+        "a hot host",
+        "so slow that few laps show it",
+        "one hiccup",
+        "slow throughout",
+        "the rest speed up",
+        "waits longer",
+    ],
 )
 def test_only_a_device_that_slows_down_beside_its_peers_is_named(factor, expected):
     assert paced(factor)[0] == expected
 
 
+def test_the_few_laps_of_an_acceptance_show_a_device_that_loses_a_third():
+    assert paced(lambda device, lap, kind: 1 + (lap == 3 and device == 5) / 2, laps=3)[0] == [
+        ("slow_device", 1, 5)
+    ]
+
+
 def test_a_pod_that_slows_as_a_whole_accuses_nobody_and_says_so():
     findings, words = paced(lambda device, lap, kind: 1 + (lap > 12))
-    assert (findings, words.startswith("The median device ended matmul at 50%")) == ([], True)
-    assert "too short" in paced(lambda *_: 1, laps=4)[1]
+    assert (findings, words.startswith("The median device ended at 50%")) == ([], True)
+    assert "too short" in paced(lambda *_: 1, laps=0)[1]
 
 
-@pytest.mark.parametrize(("laps", "soaks"), [(7, 20), (15, 10), (120, 1)])
+@pytest.mark.parametrize(("laps", "soaks"), [(3, 20), (7, 20), (15, 10), (120, 1)])
 def test_noise_accuses_none_of_256_devices(laps, soaks):
     assert [paced(lambda *_: 1, laps, hosts=64, seed=seed)[0] for seed in range(soaks)] == [[]] * soaks
 

@@ -51,12 +51,18 @@ class CaseRecord:
         self._started, self._began = time.time() - earlier_seconds, time.perf_counter() - earlier_seconds
 
     def commit(
-        self, status: str, reason: str | None, findings: Sequence[Finding] = (), got: Gathered | None = None
+        self,
+        status: str,
+        reason: str | None,
+        findings: Sequence[Finding] = (),
+        got: Gathered | None = None,
+        attempt: int | None = None,
     ) -> None:
+        """`attempt` is that of the machines which the findings speak of, if it is not this one."""
         case, store, got = self.planned.case, self._store, got or Gathered({})
         seconds = self.seconds
         self.row |= {"status": status, "reason": reason, "ran": got.ran, "wall_seconds": seconds}
-        shared = {"case_id": case.id, "stage": case.stage, "attempt": store.attempt}
+        shared = {"case_id": case.id, "stage": case.stage, "attempt": attempt or store.attempt}
         span = {"time": self._started, "name": "case", "seconds": seconds}
         own = {"findings": list(map(asdict, findings)), "events": [span]}
         store.save(layout.files_folder(*case.key), got.files)  # First, since findings point to them.

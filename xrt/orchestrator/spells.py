@@ -48,6 +48,8 @@ class SpellRunner:
         self._timings = SCHEMAS["timings"].empty_table()
         self._metrics: dict[int, Counter[str]] = {}
         self._machines: list[str] = []
+        self._attempt_number = store.attempt  # The last that had those machines.
+        self._replaced: Sequence[int] = ()  # Since a wrong result was found, which then ends the case.
         self._stored: object = None
         self._pace, self._is_saved, self._told = SavingPace(), True, (time.monotonic(), 0.0)
         if self._case.key in store.to_redo:
@@ -68,14 +70,14 @@ class SpellRunner:
         planned, case = self._record.planned, self._case
         hosts, size = gang.shape.choose(case.hosts), gang.shape.size(case.hosts)
         rooms = [gang.rooms[at] for at in hosts]
-        if why := planned.assessment.why_skip or why_too_large(
-            planned.assessment.footprint, size, rooms, hosts
-        ):
+        assessment = planned.assessment
+        why = assessment.why_skip or why_too_large(assessment.footprint, size, rooms, hosts)
+        if why and not (self._stored or self._logbook):
             self._record.skip(why)
             return
         logbook, drill = self._open(gang, hosts), None
-        if logbook is None:
-            self._commit("failed")
+        if why or self._replaced:
+            self._commit("error", why)
             return
         since = time.monotonic()
         while (brief := logbook.brief()) is not None:
@@ -92,8 +94,8 @@ class SpellRunner:
         self._timings, too_fast = self._rater.rate(gang, self._timings, size)
         self._commit("passed", more=too_fast)
 
-    def _open(self, gang: Gang, hosts: Sequence[int]) -> Logbook | None:
-        """What ran on a replaced machine says nothing of its successor. None if that one was at fault."""
+    def _open(self, gang: Gang, hosts: Sequence[int]) -> Logbook:
+        """What ran on a replaced machine says nothing of its successor."""
         stage, machines = self._record.planned.stage, machines_now(self._store)
         assert isinstance(stage, LongStage)
         premises = Premises(
@@ -105,7 +107,8 @@ class SpellRunner:
         self._logbook = self._logbook or stage.logbook(premises, self._stored)
         if replaced := [at for at, was in zip(hosts, self._machines, strict=False) if machines[at] != was]:
             if self._logbook.faults():
-                return None
+                self._replaced = replaced
+                return self._logbook
             message = f"{numbered('host', replaced)} was replaced, so stage {self._case.stage} starts over"
             self._recovery.record([Finding("replaced_host", message, replaced[0])], self._case.key)
             self._logbook, self._timings, self._metrics = (
@@ -114,7 +117,7 @@ class SpellRunner:
                 {},
             )
             self._record.start_clock()
-        self._machines = [machines[at] for at in hosts]
+        self._machines, self._attempt_number = [machines[at] for at in hosts], self._store.attempt
         return self._logbook
 
     def _enter(self, logbook: Logbook, got: Gathered, seconds: float) -> None:
@@ -154,10 +157,10 @@ class SpellRunner:
             self._record.commit(status, reason)
             return
         account = logbook.account(self._timings)
-        findings = [*account.findings, *more]
+        findings = [*map(self._dated, account.findings), *more]
         if status != "pending" and (account.findings or (more and status != "error")):
             status, reason = "failed", None
-        shared = {"case_id": case.id, "stage": case.stage, "attempt": self._store.attempt}
+        shared = {"case_id": case.id, "stage": case.stage, "attempt": self._attempt_number}
         totals = (
             {"host": at, "name": name, "value": own[name]}
             for at, own in self._metrics.items()
@@ -168,16 +171,24 @@ class SpellRunner:
             "checks": make_table("checks", account.checks, client=case.client, **shared),
             "metrics": make_table("metrics", totals, **shared),
         }
-        saved = {"machines": self._machines, "wall_seconds": seconds, "logbook": logbook.saved()}
+        saved = {"attempt": self._attempt_number, "machines": self._machines}
+        saved |= {"wall_seconds": seconds, "logbook": logbook.saved()}
         got = Gathered(tables, account.ran, files={_LOGBOOK: json.dumps(saved).encode()})
-        self._record.commit(status, reason or next((at.headline for at in findings), None), findings, got)
+        reason = reason or next((at.headline for at in findings), None)
+        self._record.commit(status, reason, findings, got, self._attempt_number)
         self._is_saved = True
+
+    def _dated(self, finding: Finding) -> Finding:
+        if finding.host not in self._replaced:
+            return finding
+        return replace(finding, message=f"on a machine that has since been replaced, {finding.message}")
 
     def _restore(self) -> None:
         store, key = self._store, self._case.key
         if text := store.saved(layout.files_folder(*key), [_LOGBOOK]).get(_LOGBOOK):
             saved = json.loads(text)
-            self._machines, self._stored = saved["machines"], saved["logbook"]
+            self._attempt_number, self._machines = saved["attempt"], saved["machines"]
+            self._stored = saved["logbook"]
             self._record.start_clock(saved["wall_seconds"])
             self._timings = store.read("timings", [key])
             self._add_metrics(store.read("metrics", [key]))

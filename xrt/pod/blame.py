@@ -17,13 +17,18 @@ _CRASH_FRAMES = 6
 
 def blame(evidence: Evidence) -> list[Finding]:
     """In order of certainty. JAX and libtpu end healthy hosts for a lost peer, so a death proves little."""
+    if corrupted := slice_blame.corrupted_chips(evidence):
+        return corrupted
     if evidence.gone:
         lost = dict.fromkeys(evidence.gone, f"was lost {evidence.doing}: its Ray node died")
         return evidence.accuse("lost_host", lost)
-    if found := slice_blame.halted_chips(evidence) or _missed_a_health_check(evidence):
-        return found
-    if evidence.frozen:
-        return evidence.accuse("hung_host", {host: _froze(evidence, host) for host in evidence.frozen})
+    frozen = evidence.accuse("hung_host", {host: _froze(evidence, host) for host in evidence.frozen})
+    lost_or_frozen, halted = _missed_a_health_check(evidence) or frozen, slice_blame.halted_chips(evidence)
+    # The chips that wait for a lost host may halt too. Of one host, a halt says more.
+    if halted and {at.host for at in lost_or_frozen} <= {halted[0].host}:
+        return halted
+    if lost_or_frozen:
+        return lost_or_frozen
     own = {host: why for host, why in evidence.failures.items() if why.traceback and not _is_a_peers(why)}
     if evidence.failures and (failed := slice_blame.failed_slice(evidence)):
         # What JAX raises then may be a victim's, in words that are not known.
@@ -41,11 +46,25 @@ def _missed_a_health_check(evidence: Evidence) -> list[Finding]:
     if missing is None or missing[0] in evidence.frozen:
         return []
     host, quote = missing
+    # It may have recovered, unless the session failed. Then another's own trouble is the better evidence.
+    if not evidence.libtpu.failure and any(
+        _is_own_trouble(evidence, at) for at in evidence.failures if at != host
+    ):
+        return []
     kind = "out_of_memory" if host in evidence.ended and _lacked_memory(evidence, host) else "lost_host"
     words = _last_words(evidence.logs.get(host, ""))
     return evidence.accuse(
         kind, {host: f"was lost {evidence.doing}: it missed a health check\n{quote}{words}"}
     )
+
+
+def _is_own_trouble(evidence: Evidence, host: int) -> bool:
+    why = evidence.failures[host]
+    if why.traceback:
+        return not (_is_a_peers(why) or _OF_THE_RUNTIME.search(why.summary))
+    words = evidence.logs.get(host, "") + evidence.libtpu.text_of(host)
+    is_alone = len(evidence.ended) == 1 and host in _suspects(evidence) and not crashes.abort_message(words)
+    return is_alone or _lacked_memory(evidence, host)
 
 
 def _stack(evidence: Evidence, host: int, lead: str = "Its stack") -> str:

@@ -11,6 +11,7 @@ from xrt.pod import slice_blame
 from xrt.pod.blame import blame
 from xrt.pod.errors import GangError
 from xrt.pod.gang import Gang
+from xrt.pod.slice_logs import SliceLogs
 from xrt.runtime.startup import Backend, Membership
 
 
@@ -24,6 +25,7 @@ class Launched:
         self.hosts, self.timeouts = hosts, config.timeouts
         self._codes: dict[int, int | None] = {}  # Of the processes that have ended.
         self._lost: int | None = None  # The host of one that failed, and that libtpu then missed.
+        self._libtpu = SliceLogs()  # As of the last that failed.
         self.names: Mapping[int, str] = gang.actors.names
 
     def free_endpoint(self, host: int) -> str:
@@ -40,7 +42,7 @@ class Launched:
         is_tpu = self._gang.platform == "tpu"
         self._gang.await_chips()
         self._gang.mark_libtpu_logs()
-        self._codes, self._lost = {}, None
+        self._codes, self._lost, self._libtpu = {}, None, SliceLogs()
         self._call("make_way", dict.fromkeys(launches, (is_tpu, self._pod.numa_interleave)))
         shared = str(Path.cwd()), None if is_tpu else self._pod.devices_per_host
         self._call("launch", {host: (launch, *shared) for host, launch in launches.items()})
@@ -63,16 +65,24 @@ class Launched:
         return {host: own for host, own in seen.items() if own}
 
     def stop(self) -> dict[int, Remains]:
-        return self._call("stop_launched", dict.fromkeys(self.hosts, ()))
+        remains: dict[int, Remains] = self._call("stop_launched", dict.fromkeys(self.hosts, ()))
+        for host, own in remains.items():
+            if text := self._libtpu.text_of(host):
+                remains[host] = replace(own, log=own.log + f"\n[From libtpu's log folder]\n{text}".encode())
+        return remains
 
     def _ask_libtpu(self) -> int | None:
         """Raises GangError if the pod is at fault, and not the program."""
         evidence = self._gang.actors.evidence_of_logs(f"during stage {self._stage}", self.hosts)
-        missing, halts = slice_blame.missing_worker(evidence), slice_blame.halted_chips(evidence)
-        is_programs = any(finding.kind == "aborted" for finding in halts)
-        if not is_programs and (halts or (missing and missing[0] not in self._codes)):
-            raise GangError(*blame(evidence), logs=evidence.libtpu.files)
-        return missing[0] if missing and self._codes.get(missing[0]) else None
+        self._libtpu, missing = evidence.libtpu, slice_blame.missing_worker(evidence)
+        missed = missing[0] if missing and self._libtpu.failure else None
+        # A program that exits by itself has got over any halt, or reports it.
+        was_ended = self._libtpu.failure or any(code and code < 0 for code in self._codes.values())
+        is_a_chips = was_ended and any(at.kind != "aborted" for at in slice_blame.halted_chips(evidence))
+        is_lost = missed is not None and missed not in self._codes
+        if slice_blame.corrupted_chips(evidence) or is_lost or (is_a_chips and missed is None):
+            raise GangError(*blame(evidence), logs=self._libtpu.files)
+        return missed if missed is not None and self._codes[missed] else None
 
     def _call(self, method: str, arguments: Mapping[int, Sequence[Any]]) -> dict[int, Any]:
         self._on_call()

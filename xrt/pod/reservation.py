@@ -209,7 +209,7 @@ def _refuse_short_slices(candidates: Sequence[slices.Slice], count: int) -> None
         for node in item.short:
             seat = Seat(number % count * item.shape.hosts + (node.worker_id or 0), number, 0, node)
             name = f"{seat} of slice '{item.name}'"
-            findings.append(short_of_chips(name, node.tpus, item.tpus_due, seat.host))
+            findings.append(short_of_chips(name, item.chips_of(node), item.shape.chips_per_host, seat.host))
     if findings:
         raise PodError(*findings)
 

@@ -1,6 +1,6 @@
 """The verdicts that rest on libtpu's logs."""
 
-from collections.abc import Mapping
+from collections.abc import Sequence
 
 from xrt.pod.evidence import Evidence
 from xrt.pod.slice_logs import Quote
@@ -9,26 +9,36 @@ from xrt.runtime import tpu_logs
 from xrt.wording import numbered
 
 
+def corrupted_chips(evidence: Evidence) -> list[Finding]:
+    """By libtpu's own checker. It is a wrong result, whatever else went wrong."""
+    for quotes in (evidence.libtpu.halts, _raised_halts(evidence)):
+        if found := [at for at in quotes if tpu_logs.CORRUPTED.search(at.text)]:
+            return [_of_chips(evidence, found, "corrupt_device", "failed libtpu's corruption check")]
+    return []
+
+
 def halted_chips(evidence: Evidence) -> list[Finding]:
-    """A bad program halts the chips of many hosts, and a bad chip only itself."""
-    halts, doing = evidence.libtpu.halts or _raised_halts(evidence), evidence.doing
-    corrupted = {host: at for host, at in halts.items() if tpu_logs.CORRUPTED.search(at.text)}
-    if not (halts := corrupted or halts):
+    """A bad program halts the chips of every host, and a bad chip only itself."""
+    if not (halts := evidence.libtpu.halts or _raised_halts(evidence)):
         return []
-    (host, quote), *others = sorted(halts.items(), key=lambda item: -1 if item[0] is None else item[0])
-    what = "failed libtpu's corruption check" if corrupted else "had a fatal error"
-    if host is not None and not others:
-        devices = [
-            at for at, site in enumerate(evidence.sites) if (site.host, site.coords) == (host, quote.coords)
-        ]
-        device = devices[0] if quote.coords and len(devices) == 1 else None
-        message = f"{evidence.names[host]} failed {doing}: {quote.chip} {what}\n{quote}"
-        return [Finding("corrupt_device" if corrupted else "crashed_host", message, host, device)]
-    hosts = [at for at in halts if at is not None]
-    is_everywhere = len(hosts) == len(evidence.called)
-    where = "every host" if is_everywhere else numbered("host", sorted(hosts)) if hosts else "an unknown host"
-    kind = "corrupt_device" if corrupted else "aborted" if is_everywhere else "crashed_gang"
-    return [Finding(kind, f"on {where}, a chip {what} {doing}, so no host is accused\n{quote}")]
+    hosts, chips = {at.host for at in halts}, {(at.host, at.coords) for at in halts}
+    if hosts == set(evidence.called) and len(chips) > 1:
+        message = f"chips of every host had a fatal error {evidence.doing}, so none is accused"
+        return [Finding("aborted", f"{message}\n{halts[0]}")]
+    kind = "crashed_host" if len(hosts) == 1 and None not in hosts else "crashed_gang"
+    return [_of_chips(evidence, halts, kind, "had a fatal error")]
+
+
+def _of_chips(evidence: Evidence, quotes: Sequence[Quote], kind: str, what: str) -> Finding:
+    first, hosts = quotes[0], {at.host for at in quotes}
+    if first.host is None or len(hosts) > 1:
+        known = sorted(at for at in hosts if at is not None)
+        where = numbered("host", known) if known else "an unknown host"
+        return Finding(kind, f"on {where}, a chip {what} {evidence.doing}, so no host is accused\n{first}")
+    place = first.host, first.coords
+    devices = [number for number, site in enumerate(evidence.sites) if (site.host, site.coords) == place]
+    message = f"{evidence.names[first.host]} failed {evidence.doing}: {first.chip} {what}\n{first}"
+    return Finding(kind, message, first.host, devices[0] if first.coords and len(devices) == 1 else None)
 
 
 def missing_worker(evidence: Evidence) -> tuple[int, Quote] | None:
@@ -40,19 +50,20 @@ def missing_worker(evidence: Evidence) -> tuple[int, Quote] | None:
 def failed_slice(evidence: Evidence) -> Finding | None:
     """For when the logs show that the slice failed, and not through whom."""
     misses, failure = evidence.libtpu.misses, evidence.libtpu.failure
-    if not (quote := next(iter(misses.values()), failure)):
+    if not failure:
         return None
+    quote = next(iter(misses.values()), failure)
     missed = sorted(f"host {at}" if isinstance(at, int) else f"{at}, which is no known host" for at in misses)
     lead = f"\nThese missed a health check: {'; '.join(missed)}." * bool(missed)
     message = f"the slice failed {evidence.doing}, and libtpu's logs single out no host, so none is accused"
     return Finding("crashed_gang", f"{message}{lead}\n{quote}")
 
 
-def _raised_halts(evidence: Evidence) -> Mapping[int | None, Quote]:
+def _raised_halts(evidence: Evidence) -> list[Quote]:
     """With no log folder, JAX's error is all there is."""
-    return {
-        host: Quote(host, entry.text)
+    return [
+        Quote(host, entry.text)
         for host, why in evidence.failures.items()
         for entry in tpu_logs.entries_of((why.traceback or evidence.logs.get(host, "")).splitlines())
         if tpu_logs.HALTED.search(entry.text)
-    }
+    ]

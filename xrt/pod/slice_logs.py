@@ -9,8 +9,8 @@ from typing import Self
 from xrt.runtime import tpu_logs
 from xrt.runtime.tpu_logs import LogEntry
 
-# A worker can miss a check and recover. Only the last misses, and recent ones, explain a failure.
-_RECENT_SECONDS, _TOGETHER_SECONDS = 300, 30
+# A worker can miss a check and recover. And once the session has failed, its victims miss theirs.
+_BEFORE_SECONDS, _AFTER_SECONDS = 60, 1
 _CHIP = re.compile(r"\b(\d+)x(\d+)x(\d+)_[A-Z]+\d+")
 _PHYSICAL = re.compile(r"Physical location:\s*([\w:]+)")
 _IP = re.compile(r"ipv[46]:\[?([\w.:]+?)\]?:\d+\b(?![\w.]|:\w)")
@@ -88,17 +88,23 @@ class SliceLogs:
         return next((at for at in self.quotes if tpu_logs.SLICE_FAILED.search(at.text)), None)
 
     @property
-    def halts(self) -> dict[int | None, Quote]:
-        """The first on each host. The session's master may pass on another's."""
+    def halts(self) -> list[Quote]:
+        """The session's master may pass on another host's."""
         own = (at for at in self.quotes if not tpu_logs.SLICE_FAILED.search(at.text.partition("\n")[0]))
-        return {at.host: at for at in reversed(list(own)) if tpu_logs.HALTED.search(at.text)}
+        return [at for at in own if tpu_logs.HALTED.search(at.text)]
 
     @property
     def misses(self) -> dict[int | str, Quote]:
         """By the host that missed a health check, or by its address if that is not one of ours."""
+        failed: dict[int | None, float] = {}
+        for quote in (at for at in self.quotes if tpu_logs.SLICE_FAILED.search(at.text)):
+            failed[quote.host] = max(quote.age, failed.get(quote.host, 0))
         found = [(at, missed[1]) for at in self.quotes if (missed := tpu_logs.MISSED.search(at.text))]
-        oldest = min(_RECENT_SECONDS, min((at.age for at, _ in found), default=0) + _TOGETHER_SECONDS)
-        return {self._host_at(address, at): at for at, address in reversed(found) if at.age <= oldest}
+        return {
+            self._host_at(address, at): at
+            for at, address in reversed(found)
+            if -_AFTER_SECONDS <= at.age - failed.get(at.host, 0) <= _BEFORE_SECONDS
+        }
 
     @property
     def reporters(self) -> set[int | str]:

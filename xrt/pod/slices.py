@@ -40,6 +40,9 @@ class Slice:
         """The nodes that came up without all their chips."""
         return sorted((at for at in self.nodes if at.tpus < self.tpus_due), key=lambda at: at.worker_id or 0)
 
+    def chips_of(self, node: RayNode) -> int:
+        return node.tpus * self.shape.chips_per_host // self.tpus_due
+
     @property
     def is_usable(self) -> bool:
         return not (self.missing or self.busy or self.short)
@@ -50,7 +53,8 @@ class Slice:
             state.append(f"missing {numbered('worker', self.missing)}")
         if self.busy:
             state.append(f"busy: other work holds the TPUs of {numbered('worker', self.busy)}")
-        state += [f"worker {at.worker_id} has {at.tpus} of its {self.tpus_due} chips" for at in self.short]
+        due = self.shape.chips_per_host
+        state += [f"worker {at.worker_id} has {self.chips_of(at)} of its {due} chips" for at in self.short]
         return f"slice '{self.name}' ({self.shape}, {', '.join(state)})"
 
 

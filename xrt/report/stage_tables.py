@@ -141,8 +141,8 @@ def _case_rows(labelled: Sequence[tuple[str, Row]]) -> list[Row]:
         for timing in case["timings"]:
             name = series_name(label, case, timing)
             rivals[setting, timing["op"]].append(cells | {"case": name} | _rates(timing) | _slowest(timing))
-            if "right" in cells:  # It is of the whole case, and not of each op.
-                cells["right"] = ""
+            if "right" in cells:  # These are of the whole case, and not of each op.
+                cells |= {"status": "", "right": ""}
         if not case["timings"]:
             rivals[setting, None].append(cells)
     rows = list(itertools.chain(*rivals.values()))

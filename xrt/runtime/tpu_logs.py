@@ -13,7 +13,7 @@ from pathlib import Path
 MISSED = re.compile(r"The task with address (\S+?):\d+ missed \d+ health checks")
 # This worker only noticed the failure.
 REPORTER = re.compile(r"detected TPU session error from worker (\S+?):\d+")
-SLICE_FAILED = re.compile(r"Session is failing|SLICE_FAILURE_")
+SLICE_FAILED = re.compile(r"Session is failing|(?:Detected failure|is detected:) SLICE_FAILURE_")
 CORRUPTED = re.compile(r"SDC event.*checksum")  # From the flag set sdc_checker.
 HALTED = re.compile(rf"A program or fatal error occurred|{CORRUPTED.pattern}")
 _DECISIVE = re.compile("|".join(at.pattern for at in (MISSED, REPORTER, SLICE_FAILED, HALTED)))

@@ -22,6 +22,7 @@ from xrt.wording import plural
 
 _ROUND_SECONDS = 1  # Long beside the hosts' barriers, and short beside a chip's warming up.
 _FEWEST_LAPS, _LAPS_AIMED_AT = 2, 4  # The first only warms up.
+_FEWEST_SPELLS = 8
 _LAPS_KEPT = 120  # In `timings`, or a day's soak of a large pod would have hundreds of millions of rows.
 _SLACK = 1.15  # By which a round's length may miss its aim before its turns are changed.
 _MOST_REFERENCES = 3  # A CPU takes long over a TPU's operation.
@@ -60,7 +61,8 @@ class SoakLogbook:
         if left <= 0 and state.rounds >= _FEWEST_LAPS * len(LAP):
             return None
         # The first spells are short, since they show how many turns fill a round.
-        seconds = min(left, state.seconds, self._premises.longest_spell) if state.rounds >= len(LAP) else 0
+        longest = min(self._premises.longest_spell, self._duration / _FEWEST_SPELLS)
+        seconds = min(left, state.seconds, longest) if state.rounds >= len(LAP) else 0
         return Spell(state.rounds, seconds, state.turns, is_alike)
 
     def enter(self, answers: Mapping[int, SpellAnswer], timings: pa.Table, seconds: float) -> pa.Table:
