@@ -3,10 +3,13 @@
 import numpy as np
 import pytest
 from generated_tables import OPS, Pod, slow_host
+from stored_runs import samples, with_cases
 
+import xrt
 from xrt.analysis.acceptance import Standard, judge
 from xrt.analysis.outliers import compare
-from xrt.analysis.readings import Unit
+from xrt.analysis.readings import Unit, read_off
+from xrt.report.summary import summarize
 
 pytestmark = pytest.mark.any_jax
 
@@ -123,3 +126,14 @@ def test_a_baseline_finds_a_pod_that_is_evenly_slow():
     assert Pod(1, side=4).accept(standard).suspects == []
     (found,) = Pod(1, slowed(1.25, op="triad"), side=4).accept(standard).suspects
     assert found.message.startswith("the whole pod runs triad at 80% of the baseline")
+
+
+@pytest.mark.parametrize("is_collective", [True, False])
+def test_no_host_is_ranked_by_a_collectives_time(tmp_path, is_collective):
+    """Of four real v6e chips in one all-reduce, the one that came first took this much longer."""
+    timings = samples("sum", 2**20, [0.1217, 0.1484, 0.4627, 0.1335], collective=is_collective) * 5
+    run = xrt.load_run(with_cases(tmp_path, {"params": {"client": "pjrt"}, "timings": timings}))
+    readings = read_off(run.cases, run.timings)
+    named = [at.host for at in judge([readings], Standard(0.1, baseline=readings)).suspects]
+    (timing,) = summarize(run)["cases"][0]["timings"]
+    assert (named, timing["slowest_host"]) == (([], None) if is_collective else ([2], 2))

@@ -4,12 +4,14 @@ import json
 
 import pytest
 from benches import counters, group, typed
-from support import XRT, assert_each_row_once, column, finish, last_line, verdicts
+from support import XRT, assert_each_row_once, column, finish, last_line, new_store, verdicts
 
 import xrt
 from xrt.config.schema import DrillConfig
 from xrt.harness.bench import Bench
 from xrt.harness.drills import drilled
+from xrt.orchestrator.drilling import why_missed
+from xrt.results.tables import make_table
 
 FEW = {"size": "64KiB", "runs": 3, "warmup": 0}
 STAGES = {"host_device": FEW, "collective": FEW}
@@ -109,6 +111,16 @@ def test_a_corrupt_drill_strikes_its_device_alone_and_at_its_rate(stage):
         measured = Bench(xrt.get_client("pjrt"), group(), 0, {}).measure(run)
         failed = sorted({row["device"] for row in measured.checks if not row["passed"]})
         assert (failed, "drill_flips" in counters(measured)) == (expected, bool(expected))
+
+
+def test_a_drill_that_flipped_no_bit_says_so(tmp_path):
+    store, drill = new_store(tmp_path), DrillConfig("corrupt", rate=1e-6)
+    store.describe(drill_strikes=1)
+    case = {"stage": "s", "case_id": "c", "status": "passed"}
+    store.commit(case, {})
+    assert why_missed(drill, store) == "at a drill.rate of 1e-06, the drill flipped no bit"
+    store.commit(case, {"metrics": make_table("metrics", [{"name": "drill_flips", "value": 1}])})
+    assert why_missed(drill, store) is None
 
 
 @pytest.mark.parametrize(

@@ -17,6 +17,24 @@ def soaked(folder):
     return json.loads(logbooks[0].read_text())["logbook"] if logbooks else {"seconds": 0}
 
 
+def replace_machines(folder):
+    """Local hosts cannot be replaced, so the logbook is made to name others."""
+    (logbook,) = folder.glob("files/soak-*/logbook.json")
+    saved = json.loads(logbook.read_text())
+    logbook.write_text(json.dumps(saved | {"machines": ["gone"] * len(saved["machines"])}))
+
+
+def test_a_soak_starts_over_on_another_machine(tmp_path):
+    given = "stages={soak: {duration: 2}}", "pod.hosts=1", "drill.kind=kill", "retry.lost_hosts=0"
+    first = xrt.run("smoke", [*given, f"out={tmp_path}"])
+    assert (column(first.cases, "status"), soaked(tmp_path)["seconds"] >= 1) == (["error"], True)
+    replace_machines(tmp_path)
+    run = xrt.resume(tmp_path)
+    assert (run.status, verdicts(run)[-1]) == ("passed", ("replaced_host", 0))
+    assert set(column(run.timings, "attempt")) == {2}
+    assert run.timings.num_rows == 2 * (soaked(tmp_path)["rounds"] - 8)
+
+
 def test_acceptance_names_a_device_that_flips_a_low_bit_now_and_then_and_counts_the_flips(tmp_path):
     drill = "drill.kind=corrupt", "drill.device=2", "drill.rate=0.1"
     ended = finish([*XRT, "run", "accept", "stages={soak: {duration: 2}}", f"out={tmp_path}", *drill])
@@ -41,9 +59,7 @@ def test_a_wrong_value_outlives_ctrl_c_and_stays_with_the_machine_that_made_it(t
         driver.send_signal(signal.SIGINT)
         driver.communicate(timeout=support.PATIENCE)
     assert (driver.returncode, ("corrupt_device", 1) in verdicts(xrt.load_run(tmp_path))) == (3, True)
-    # Local hosts cannot be replaced, so the logbook is made to name other machines.
-    (logbook,) = tmp_path.glob("files/soak-*/logbook.json")
-    logbook.write_text(json.dumps(json.loads(logbook.read_text()) | {"machines": ["gone", "gone too"]}))
+    replace_machines(tmp_path)
     run = xrt.resume(tmp_path)
     (found,) = [at for at in run.findings.to_pylist() if at["kind"] == "corrupt_device"]
     assert (run.status, found["attempt"], found["device"]) == ("failed", 1, 1)

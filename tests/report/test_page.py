@@ -257,3 +257,22 @@ def test_neither_does_a_signal_or_a_bug_while_it_is_made(monkeypatch, error, sai
     messages = []
     assert _with_its_files(xrt.load_run(FORMAT_1), messages.append).passed
     assert said in messages[0]
+
+
+def test_a_soaks_rates_are_drawn_over_time_also_when_it_fails(open_page, tmp_path):
+    timings = [
+        row
+        for lap, late in enumerate([1, 2, 4], start=1)
+        for op, is_collective, scale in (
+            ("memory", False, 1),
+            ("matmul_int8", False, 5),
+            ("all_reduce", True, lap),
+        )
+        for row in samples(
+            op, 8, [scale, scale, scale * late], iteration=lap, start=10 * lap, collective=is_collective
+        )
+    ]
+    case = {"params": {"client": "pjrt"}, "status": "failed", "traits": traits("soak"), "timings": timings}
+    lines = drawn(open_page(reported(with_cases(tmp_path, case, hosts=3))), "pace")
+    assert (lines["host 2 device 2"]["x"], lines["host 2 device 2"]["y"]) == ([0, 10, 20], [1, 0.5, 0.25])
+    assert lines["median"]["y"] == [1, 1, 1]
