@@ -111,11 +111,8 @@ class SpellRunner:
                 return self._logbook
             message = f"{numbered('host', replaced)} was replaced, so stage {self._case.stage} starts over"
             self._recovery.record([Finding("replaced_host", message, replaced[0])], self._case.key)
-            self._logbook, self._timings, self._metrics = (
-                stage.logbook(premises),
-                self._timings.slice(0, 0),
-                {},
-            )
+            self._logbook = stage.logbook(premises)
+            self._timings, self._metrics = self._timings.slice(0, 0), {}
             self._record.start_clock()
         self._machines, self._attempt_number = [machines[at] for at in hosts], self._store.attempt
         return self._logbook
