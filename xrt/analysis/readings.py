@@ -52,16 +52,16 @@ Readings = dict[Like, dict[Unit, np.ndarray]]  # The seconds of each sample.
 
 def read_off(cases: pa.Table, timings: pa.Table) -> Readings:
     """On the host's clock, which every run has. Repeats of a case are pooled."""
-    by_key = {(case["stage"], case["case_id"]): case for case in cases.to_pylist()}
+    by_key = {(case["stage"], case["case_id"]): case for case in map(described, cases.to_pylist())}
     timings = timings.filter(pc.field("clock") == "host").combine_chunks()
     seconds = timings["seconds"].to_numpy()
     readings: Readings = defaultdict(dict)
     setting = ["stage", "case_id", "op", "fabric", "hops", "bytes", "work", "work_unit", "collective"]
     for sample, rows in grouped(timings, [*setting, *Unit._fields]):
         case = by_key[sample["stage"], sample["case_id"]]
-        if described(case)["traits"].get("judges_own_speed"):
+        if case["traits"].get("judges_own_speed"):
             continue
-        params = json.loads(case["params"])
+        params = case["params"]
         given = {name: value for name, value in params.items() if name not in _SAMPLING and value is not None}
         like = Like(
             *(
