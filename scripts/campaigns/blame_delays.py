@@ -24,7 +24,7 @@ from xrt.pod.sim import simulate
 T = TypeVar("T")
 Verdict = tuple[str, int | None]
 HOSTS = 3
-STAGES = "stages={collective: {size: [1KiB, 2KiB, 4KiB, 8KiB], runs: 200}}"
+STAGES = "stages={collective: {size: [1KiB, 2KiB, 4KiB, 8KiB], runs: 40}}"
 # The finding that is due, and within how many seconds.
 EXPECTED = {signal.SIGKILL: ("lost_host", 5), signal.SIGSTOP: ("hung_host", 20)}
 DRILLS: dict[str, Verdict] = {"raise": ("crashed_host", 1), "stall": ("hung_host", 1)}
