@@ -25,6 +25,8 @@ T = TypeVar("T")
 Verdict = tuple[str, int | None]
 HOSTS = 3
 STAGES = "stages={collective: {size: [1KiB, 2KiB, 4KiB, 8KiB], runs: 40}}"
+# A host outlives its raylet for a moment, in which a short run would end.
+UNTIL_STRUCK = "stages={first: {kind: collective, size: 1KiB}, collective: {size: 1KiB, runs: 1000000}}"
 # The finding that is due, and within how many seconds.
 EXPECTED = {signal.SIGKILL: ("lost_host", 5), signal.SIGSTOP: ("hung_host", 20)}
 DRILLS: dict[str, Verdict] = {"raise": ("crashed_host", 1), "stall": ("hung_host", 1)}
@@ -74,7 +76,7 @@ def planted(name: str, folder: Path) -> float:
 def lose_a_node(out: Path) -> tuple[float, float]:
     """Kills a raylet of a simulated slice. Its replacement lacks a chip, which is timed from its start."""
     with simulate(SliceShape("v6e", "2x4", 4)) as sim, mock.patch.dict(os.environ, sim.variables):
-        with driving.start("run", "smoke", "pod.platform=cpu", STAGES, f"out={out}"):
+        with driving.start("run", "smoke", "pod.platform=cpu", UNTIL_STRUCK, f"out={out}"):
             driving.wait_until(lambda: driving.stored_cases(out))
             struck = time.time()
             os.kill(psutil.Process(xrt.load_run(out).hosts["pid"][1].as_py()).ppid(), signal.SIGKILL)
