@@ -24,6 +24,7 @@ def replace_machines(folder):
     logbook.write_text(json.dumps(saved | {"machines": ["gone"] * len(saved["machines"])}))
 
 
+@pytest.mark.any_jax
 def test_a_soak_starts_over_on_another_machine(tmp_path):
     given = "stages={soak: {duration: 2}}", "pod.hosts=1", "drill.kind=kill", "retry.lost_hosts=0"
     first = xrt.run("smoke", [*given, f"out={tmp_path}"])
@@ -52,6 +53,7 @@ def test_acceptance_names_a_device_that_flips_a_low_bit_now_and_then_and_counts_
     assert "fault planted on device 2." in ended.stdout
 
 
+@pytest.mark.any_jax
 def test_a_wrong_value_outlives_ctrl_c_and_stays_with_the_machine_that_made_it(tmp_path):
     given = "stages={soak: {duration: 3600}}", "pod.devices_per_host=1", "drill={kind: corrupt, device: 1}"
     with support.started([*XRT, "run", "smoke", *given, f"out={tmp_path}"]) as driver:
@@ -66,6 +68,7 @@ def test_a_wrong_value_outlives_ctrl_c_and_stays_with_the_machine_that_made_it(t
     assert found["message"].startswith("on a machine that has since been replaced, device 1 of host 1")
 
 
+@pytest.mark.any_jax
 def test_a_soak_outlasts_its_deadline_a_lost_host_and_a_killed_driver(tmp_path):
     given = "stages={soak: {duration: 14}}", "timeouts.case=12", "drill.kind=kill", "retry.backoff=0"
     with support.started(

@@ -18,6 +18,8 @@ from xrt.pod.slice_logs import SliceLogs, Worker
 from xrt.runtime import tpu_logs
 from xrt.topology.wiring import Site
 
+pytestmark = pytest.mark.any_jax
+
 HOSTS = range(3)
 NAMES = {host: f"host {host}" for host in HOSTS}
 POD = {

@@ -101,7 +101,6 @@ def once(name, device, step=None):
     return lambda at: here.items() <= vars(at).items() and step in (None, at.step)
 
 
-@pytest.mark.any_jax
 def test_healthy_devices_pass_every_kind_of_work():
     account = soak(lambda launch: False)
     assert accused(account) == []
@@ -113,6 +112,7 @@ def test_healthy_devices_pass_every_kind_of_work():
 
 
 @pytest.mark.parametrize("name", [at.name for at in LAP if not at.is_collective])
+@pytest.mark.any_jax
 def test_one_low_bit_flipped_once_is_named_though_it_never_recurs(name):
     account = soak(once(name, 3, step=7))
     assert (accused(account), failed(account)) == ([("corrupt_device", 1, 3, None)], {(3, name)})
@@ -122,12 +122,14 @@ def test_one_low_bit_flipped_once_is_named_though_it_never_recurs(name):
     assert "Of 1 that were replayed with the same inputs, 0 came out wrong again" in replays
 
 
+@pytest.mark.any_jax
 def test_a_fault_that_depends_on_the_inputs_recurs_in_the_replay():
     account = soak(lambda at: (at.work, at.round, at.step, at.device) == ("matmul_bfloat16", 8, 3, 0))
     assert accused(account) == [("corrupt_device", 0, 0, None)]
     assert "Of 1 that were replayed with the same inputs, 1 came out" in account.findings[0].message
 
 
+@pytest.mark.any_jax
 def test_a_wrong_round_is_a_finding_before_it_is_replayed():
     account = soak(once("memory", 1, step=2), stop_before_replay=True)
     assert accused(account) == [("corrupt_device", 0, 1, None)]
@@ -135,13 +137,13 @@ def test_a_wrong_round_is_a_finding_before_it_is_replayed():
 
 
 @pytest.mark.parametrize("number", [0, 2, 5], ids=["of a matmul", "of a ppermute", "of an all_reduce"])
+@pytest.mark.any_jax
 def test_wrong_inputs_count_once_and_those_who_receive_them_are_not_accused(number):
     account = soak(lambda at: (at.work, at.round, at.device, at.is_replay) == ("inputs", number, 2, False))
     assert (accused(account), failed(account)) == ([("corrupt_device", 1, 2, None)], {(2, "inputs")})
     assert "computes wrongly: 1 of" in account.findings[0].message
 
 
-@pytest.mark.any_jax
 def test_a_link_is_told_from_its_ends():
     sender, receiver = programs.pairings(group(hosts=2))[1][0]
     account = soak(lambda at: (at.sender, at.device) == (sender, receiver))
@@ -150,6 +152,7 @@ def test_a_link_is_told_from_its_ends():
 
 
 @pytest.mark.parametrize(("end", "verb"), [("sender", "sends"), ("device", "receives")])
+@pytest.mark.any_jax
 def test_a_device_that_is_wrong_with_every_peer_is_named_and_not_its_links(end, verb):
     account = soak(lambda at: at.work == "ppermute" and getattr(at, end) == 2)
     assert accused(account) == [("corrupt_device", 1, 2, None)]
@@ -157,22 +160,26 @@ def test_a_device_that_is_wrong_with_every_peer_is_named_and_not_its_links(end, 
     assert failed(account) == {(2, "ppermute")}
 
 
+@pytest.mark.any_jax
 def test_a_sum_that_is_wrong_alike_everywhere_fails_and_accuses_nobody():
     account = soak(lambda at: (at.work, at.round, at.step, at.is_replay) == ("all_reduce", 5, 4, False))
     assert accused(account) == [("corrupt_link", None, None, None)]
     assert "to devices 0, 1, 2, 3: 1 of" in account.findings[0].message
 
 
+@pytest.mark.any_jax
 def test_a_false_alarm_is_a_wrong_value_too():
     assert accused(soak(once("alarms", 1))) == [("corrupt_link", 0, 1, None)]
 
 
+@pytest.mark.any_jax
 def test_a_device_that_is_wrong_in_everything_is_named_alone():
     account = soak(lambda at: at.device == 0 and at.work != "inputs")
     assert accused(account) == [("corrupt_device", 0, 0, None)]
     assert {device for device, _ in failed(account)} == {0}
 
 
+@pytest.mark.any_jax
 def test_two_bad_devices_are_both_named():
     first, second = once("memory", 0, step=1), once("vector_float32", 3, step=9)
     assert [at[2] for at in accused(soak(lambda at: first(at) or second(at)))] == [0, 3]
@@ -196,6 +203,7 @@ def test_of_two_devices_the_replay_names_the_one_that_was_wrong_once_where_no_re
     assert accused(account) == [("corrupt_device", 0, 0, None)]
 
 
+@pytest.mark.any_jax
 def test_two_devices_that_differ_steadily_only_in_rounding_fail_and_neither_is_accused():
     account = soak(lambda at: (at.work, at.device, at.step) == ("vector_float32", 1, 5), order=(2, 3))
     assert accused(account) == [("corrupt_device", None, None, None)]
@@ -207,6 +215,7 @@ def test_a_spell_fetches_only_alarms_and_keeps_no_array():
     assert (moved["bytes_out"], moved["live_handles"]) == (4 * 3, 0)
 
 
+@pytest.mark.any_jax
 def test_one_device_is_skipped():
     assert "no other to compare" in typed("soak").why_skip(group((0,)).counts)
 
@@ -217,7 +226,6 @@ def short_numbers(keys, words):
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
-@pytest.mark.any_jax
 def test_an_exact_matmul_has_the_bits_of_one_in_float64(dtype):
     made, _, *keys = work.keys_for(0, 0, 1, rounds_alike=False)
     words, compute = work.inputs(64, made), jax.jit(work.computation(Work("matmul", dtype)))
@@ -227,6 +235,7 @@ def test_an_exact_matmul_has_the_bits_of_one_in_float64(dtype):
         np.testing.assert_array_equal(compute(own, words), expected)
 
 
+@pytest.mark.any_jax
 def test_operands_vary_in_scale_and_stay_normal_numbers_in_a_tpus_sums():
     keys = [own for number in range(20) for own in work.keys_for(0, number, 1, rounds_alike=True)]
     words, limits = work.inputs(32, keys[0]), np.finfo(np.float32)
@@ -244,6 +253,7 @@ def test_every_turn_and_every_operation_shows_in_the_digest(chosen):
     assert len({compute(own, words).item() for own in keys}) == len(keys)
 
 
+@pytest.mark.any_jax
 def test_the_digest_shows_any_one_bit_and_any_swap():
     words = np.asarray(work.inputs(4, work.keys_for(0, 0, 1, True)[0])).ravel()
     flipped = [words ^ (np.eye(16, dtype=np.uint32)[at] << bit) for at in range(16) for bit in range(32)]
@@ -251,7 +261,6 @@ def test_the_digest_shows_any_one_bit_and_any_swap():
     assert len(set(jax.vmap(work.digest)(variants).ravel().tolist())) == len(variants)
 
 
-@pytest.mark.any_jax
 def test_the_programs_trace_at_a_tpus_size_and_a_devices_own_lower_for_one():
     on = group()
     on = dataclasses.replace(on, wiring=Wiring([Site(0, 0, (at // 2, at % 2, 0)) for at in range(4)]))
@@ -263,6 +272,7 @@ def test_the_programs_trace_at_a_tpus_size_and_a_devices_own_lower_for_one():
         assert ("dot_general" in lowered.as_text()) == (chosen.kind == "matmul")
 
 
+@pytest.mark.any_jax
 def test_on_a_tpu_every_link_carries_data_both_ways():
     chips = list(itertools.product(range(4), range(4), range(4)))
     wiring = Wiring([Site(at // 4, 0, coords) for at, coords in enumerate(chips)])
@@ -308,16 +318,19 @@ def paced(factor, laps=24, hosts=4, seed=0):
         "waits longer",
     ],
 )
+@pytest.mark.any_jax
 def test_only_a_device_that_slows_down_beside_its_peers_is_named(factor, expected):
     assert paced(factor)[0] == expected
 
 
+@pytest.mark.any_jax
 def test_the_few_laps_of_an_acceptance_show_a_device_that_loses_a_third():
     assert paced(lambda device, lap, kind: 1 + (lap == 3 and device == 5) / 2, laps=3)[0] == [
         ("slow_device", 1, 5)
     ]
 
 
+@pytest.mark.any_jax
 def test_a_pod_that_slows_as_a_whole_accuses_nobody_and_says_so():
     findings, words = paced(lambda device, lap, kind: 1 + (lap > 12))
     assert (findings, words.startswith("The median device ended at 50%")) == ([], True)
@@ -325,10 +338,12 @@ def test_a_pod_that_slows_as_a_whole_accuses_nobody_and_says_so():
 
 
 @pytest.mark.parametrize(("laps", "soaks"), [(3, 20), (7, 20), (15, 10), (120, 1)])
+@pytest.mark.any_jax
 def test_noise_accuses_none_of_256_devices(laps, soaks):
     assert [paced(lambda *_: 1, laps, hosts=64, seed=seed)[0] for seed in range(soaks)] == [[]] * soaks
 
 
+@pytest.mark.any_jax
 def test_a_days_soak_keeps_a_bounded_number_of_rows_and_its_first_laps():
     premises = Premises({0: Site(0, 0, None)}, True, 0.1, 10)
     logbook, laps = typed("soak", duration=86400).logbook(premises), 86400 // len(LAP)
