@@ -163,16 +163,18 @@ def test_256_hosts_show_their_slow_host_and_link(open_page, large):
     bars = drawn(page, "timeline")["link"]
     assert (len(bars["y"]), np.ptp(bars["base"]) < 1) == (257, True)
 
-    page.locator("#devices select").select_option("collective: all_reduce 4 KiB hosts=4")
-    assert np.isnan(np.array(drawn(page, "devices")["heatmap"]["z"], float)[:, 4:]).all()
+    offered = page.locator("#devices option").all_inner_texts()
+    assert {title.partition(":")[0] for title in offered} == {"host_device"}
+    page.locator("#devices select").select_option(offered[-1])
+    assert np.shape(drawn(page, "devices")["heatmap"]["z"]) == (4, 256)
 
 
 def test_maps_beyond_the_pages_room_are_left_out_the_most_even_first(open_page, large, monkeypatch, tmp_path):
     monkeypatch.setattr(maps, "_CELLS_A_PANEL", 1024 * 10)
     monkeypatch.setattr(maps, "_HOSTS_A_SIDE", 128)
     page = open_page(reported(large, tmp_path / "small.html"))
-    assert "the 270 most even maps are left out" in page.locator("#devices").inner_text()
-    kept = page.locator("#devices option").all_inner_texts()[3:]
+    assert "the 150 most even maps are left out" in page.locator("#devices").inner_text()
+    kept = page.locator("#devices option").all_inner_texts()[1:]
     assert [title.partition(":")[0] for title in kept] == ["host_device"] * 10
     assert "blocks of 2 hosts" in page.locator("#links figcaption").inner_text()
 
