@@ -139,6 +139,14 @@ def test_nothing_outlives_a_host_that_is_killed(tmp_path):
 
 
 @pytest.mark.processes
+def test_a_program_starts_only_once_its_keeper_has_left_the_hosts_family(tmp_path):
+    script = "read -r _ _ _ parent _ < /proc/$PPID/stat; echo $parent"
+    program = Supervised(Launch(["sh", "-c", script]), os.environ, str(tmp_path))
+    support.wait_until(lambda: program.listen(None).ending, "its end")
+    assert int(program.stop().log) in {1, *(at.pid for at in psutil.Process().parents())}
+
+
+@pytest.mark.processes
 def test_a_program_that_never_ends_is_stopped_with_its_log(tmp_path):
     program = Supervised(
         Launch(["sh", "-c", "echo begun; touch begun; sleep 3600"]), os.environ, str(tmp_path)

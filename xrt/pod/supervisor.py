@@ -42,6 +42,8 @@ class Supervised:
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
             )
+        # Until the starter has ended, the keeper would be killed with this process's other descendants.
+        starter.wait()
         self._head, self._tail, self._is_cut = bytearray(), bytearray(), False
         self._ending: Ending | None = None
         self._reader = threading.Thread(target=self._read_log, args=[starter], daemon=True)
@@ -101,7 +103,6 @@ class Supervised:
         """In memory and bounded, so that a program that never stops writing fills no disk."""
         assert starter.stdout
         with starter:
-            starter.wait()
             while chunk := starter.stdout.read1():  # type: ignore[attr-defined]
                 room = LOG_HEAD_BYTES - len(self._head)
                 self._head += chunk[:room]
