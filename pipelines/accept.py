@@ -45,6 +45,12 @@ def pipeline(flow: xrt.Workflow) -> None:
     for fault in faults:
         flow.finding(fault.kind, fault.message, host=fault.host, device=fault.device, peer=fault.peer)
     reasons = [fault.message.partition(" (")[0] for fault in faults]
+    # A retry that passes does not clear a chip that had a fatal error.
+    for crash in flow.crashes():
+        reasons.append(f"host {crash.host} crashed, and its machine is still in the pod")
+        flow.finding(
+            "unstable_host", f"{reasons[-1]}\n{crash.headline}", host=crash.host, device=crash.device
+        )
 
     cases = [case for results in measured.values() for result in results for case in result.cases.to_pylist()]
     reasons += [case["reason"] for case in cases if case["status"] == "failed"]

@@ -14,6 +14,8 @@ from xrt.config.shipped import named_configs, named_pipelines
 from xrt.errors import InputError
 from xrt.harness.case import Case
 from xrt.harness.stage import Stage
+from xrt.orchestrator.planning.dry_run import DryRun
+from xrt.orchestrator.workflow import Workflow
 from xrt.stages import KINDS
 from xrt.stages.spmd.checks import CHECKS
 
@@ -256,3 +258,7 @@ def test_a_run_expands_each_case_once_and_calls_its_pipeline_once(tmp_path, monk
     stages = "stages={matmul: {m: [8, 16], k: 8, n: 8, runs: 1}}"
     assert run("smoke", [given, stages, "pod.hosts=1", f"out={tmp_path}/run"]).passed
     assert (calls, (tmp_path / "calls").read_text()) == (["settle"] * 2 + ["assess"] * 2, "called")
+
+
+def test_whatever_a_pipeline_may_call_can_be_planned():
+    assert {name for name in vars(Workflow) if not name.startswith("_")} <= vars(DryRun).keys()

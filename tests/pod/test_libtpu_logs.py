@@ -28,6 +28,7 @@ POD = {
 SITES = [Site(host, 0, (host, row, 0)) for host in HOSTS for row in range(4)]
 ANOMALOUS = "F0203 04:05:07.0 7 a.cc:1] Terminating because an anomalous TPUworker process is detected\n"
 ALL_DIED = {"failures": dict.fromkeys([1, 0, 2], KILLED), "logs": dict.fromkeys(HOSTS, UNKNOWN_LAST_WORDS)}
+UNREAD = {"logs": dict.fromkeys([0, 1], UNKNOWN_LAST_WORDS), "unread": [2]}
 OF_JAX = Failure("JaxRuntimeError: INTERNAL: in words that nobody has seen", "Traceback: ...")
 FAILING = reported(WORKERS[1])
 
@@ -66,6 +67,8 @@ def verdict(texts, signs):
         (dict.fromkeys(HOSTS, ANOMALOUS), ALL_DIED, "crashed_gang", None),
         ({}, ALL_DIED | {"failures": {1: KILLED, 2: KILLED}}, "crashed_gang", None),
         ({}, ALL_DIED | {"logs": dict.fromkeys([0, 1], UNKNOWN_LAST_WORDS)}, "lost_host", 2),
+        ({}, ALL_DIED | UNREAD, "crashed_gang", None),
+        ({0: FAILING + ANOMALOUS, 1: ANOMALOUS}, ALL_DIED | UNREAD, "crashed_gang", None),
         ({0: FAILING, 2: halted()}, ALL_DIED, "crashed_host", 2),
         ({}, {"failures": {0: OF_JAX, 2: replace(OF_JAX, traceback=halted())}}, "crashed_host", 2),
         ({1: halted(), 2: halted()}, ALL_DIED, "crashed_gang", None),
@@ -92,6 +95,11 @@ def test_only_a_host_that_the_evidence_singles_out_is_accused(texts, signs, kind
 def test_on_one_host_it_takes_several_halted_chips_to_blame_the_program(chips, kind):
     logs = logged({0: "".join(map(halted, chips))})
     assert blame(Evidence("here", NAMES, {0: KILLED}, called=[0], libtpu=logs))[0].kind == kind
+
+
+def test_a_finding_says_that_a_dead_hosts_logs_were_not_read():
+    found = verdict({}, {"failures": {2: KILLED}, "unread": [2]})
+    assert (found.host, found.message.splitlines()[-1]) == (2, "Its logs could not be read.")
 
 
 def test_a_fatal_error_names_the_chip_and_its_device():
@@ -182,18 +190,20 @@ def test_hosts_that_write_such_logs_and_die(tmp_path, monkeypatch):
         at: {"kind": "replayed_logs:Replay", "scene": at} for at in scenes
     }
     given = f"stages={json.dumps(stages)}", "pod.hosts=3", "pod.devices_per_host=1", "retry.backoff=0"
-    run = xrt.run("smoke", [*given, f"out={tmp_path}/run"])
+    run = xrt.run("accept", [*given, f"out={tmp_path}/run"])
     named = [
         ("lost_host", 2),
         ("lost_host", 2),
         ("crashed_host", 1),
         ("corrupt_device", 2),
+        ("unstable_host", 1),
     ]
     assert verdicts(run) == named
     assert (run.status, column(run.cases, "status")) == ("failed", ["passed"] * 3 + ["failed"])
     messages = column(run.findings, "message")
     assert "it missed a health check\nlibtpu's log on host 0 says:\nW0203" in messages[1]
     assert "chip 1,2,0 (physical location tpu9:pe3:1)" in messages[2]
+    assert "chip 1,2,0" in messages[4]
     assert messages[2].endswith("in files/libtpu/attempt-3.")
     kept = {at.name: at.read_text() for at in (tmp_path / "run/files/libtpu/attempt-3").iterdir()}
     assert (sorted(kept), kept["host-1.log"]) == (["host-0.log", "host-1.log"], halted())

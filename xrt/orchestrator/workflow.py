@@ -133,6 +133,16 @@ class Workflow:
         now = machines_now(self._store)
         return {host for at, host, was in machines_of(self._store) if at in attempts and was != now[host]}
 
+    def crashes(self) -> list[Finding]:
+        """The run's `crashed_host` findings, less those of machines that have since been replaced."""
+        now = machines_now(self._store)
+        kept = {(at, host) for at, host, was in machines_of(self._store) if was == now[host]}
+        return [
+            Finding(**{item.name: row[item.name] for item in fields(Finding)})
+            for row in self._store.appended("findings").to_pylist()
+            if row["kind"] == "crashed_host" and (row["attempt"], row["host"]) in kept
+        ]
+
     @property
     def _shape(self) -> PodShape:
         assert self._gangs.shape

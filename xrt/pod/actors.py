@@ -127,7 +127,14 @@ class Actors:
         libtpu = SliceLogs.of(self._workers(), {host: own.libtpu for host, own in read.items()})
         logs = {host: own.errors for host, own in read.items()}
         return Evidence(
-            doing, self.names, called=called, logs=logs, libtpu=libtpu, sites=self.sites, is_tpu=self._is_tpu
+            doing,
+            self.names,
+            called=called,
+            logs=logs,
+            unread=known.keys() - read.keys(),
+            libtpu=libtpu,
+            sites=self.sites,
+            is_tpu=self._is_tpu,
         )
 
     def kill(self) -> None:

@@ -106,7 +106,8 @@ def _odd_deaths(evidence: Evidence) -> list[int]:
     """In a slice that has failed: those that lacked memory, or the only one that was not ended for a peer."""
     suspects = list(_suspects(evidence))
     is_alone = len(suspects) == 1 and evidence.ended.keys() == set(evidence.called)
-    is_sure = is_alone and not evidence.libtpu.misses and suspects[0] not in evidence.libtpu.reporters
+    doubtful = {*evidence.libtpu.reporters, *evidence.unread}
+    is_sure = is_alone and not evidence.libtpu.misses and suspects[0] not in doubtful
     return [host for host in suspects if is_sure or _lacked_memory(evidence, host)]
 
 
@@ -115,7 +116,9 @@ def _likely_deaths(evidence: Evidence) -> list[int]:
     suspects = _suspects(evidence)
     short = [host for host in suspects if _lacked_memory(evidence, host)]
     wordless = [
-        host for host, log in suspects.items() if not crashes.crash_cause(log + evidence.libtpu.text_of(host))
+        host
+        for host, log in suspects.items()
+        if host not in evidence.unread and not crashes.crash_cause(log + evidence.libtpu.text_of(host))
     ]
     if len(wordless) == 1 and not short:
         return wordless
@@ -172,7 +175,8 @@ def _deaths(evidence: Evidence, hosts: Collection[int]) -> list[Finding]:
         log = evidence.logs.get(host, "")
         why = crashes.crash_cause(log) or evidence.ended[host].summary
         kind = "out_of_memory" if _lacked_memory(evidence, host) else "lost_host"
-        findings += evidence.accuse(kind, {host: f"died {evidence.doing}: {why}{_last_words(log)}"})
+        words = "\nIts logs could not be read." if host in evidence.unread else _last_words(log)
+        findings += evidence.accuse(kind, {host: f"died {evidence.doing}: {why}{words}"})
     return findings
 
 

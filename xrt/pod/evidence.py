@@ -35,6 +35,7 @@ class Evidence:
     frozen: Mapping[int, Sight | None] = field(default_factory=dict)  # None if the node is silent too.
     pulses: Mapping[int, Pulse] = field(default_factory=dict)  # The last of each host.
     logs: Mapping[int, str] = field(default_factory=dict)  # The end of each host's standard error.
+    unread: Collection[int] = ()  # Their logs could not be had, so their silence shows nothing.
     libtpu: SliceLogs = field(default_factory=SliceLogs)
     sites: Sequence[Site] = ()  # By device, once JAX has started.
     is_tpu: bool = False

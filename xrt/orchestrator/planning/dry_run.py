@@ -64,7 +64,8 @@ class DryRun:
     def note(self, *arguments: object, **where: object) -> None:
         pass
 
-    replaced_hosts, finding, conclude = judge, note, note
+    replaced_hosts = crashes = judge
+    finding = conclude = note
 
 
 class _AssumedResult:
