@@ -14,6 +14,7 @@ import xrt
 from xrt.config.environment import environment
 from xrt.harness.arrays import Block, GlobalArray, Layout
 from xrt.orchestrator.inputs import shard_inputs
+from xrt.results.tables import Finding
 from xrt.topology.axes import MeshAxes
 
 PROCESS_IDS = [2, 0, 1]
@@ -152,3 +153,13 @@ def test_a_cpu_host_starts_with_its_malloc_settings(pod):
 
 def test_one_slice_does_not_wait_for_the_others_that_its_nodes_were_made_for(pod):
     assert on_host(pod[0], 1, lambda: os.environ.get("MEGASCALE_NUM_SLICES")) is None
+
+
+def test_only_a_new_machine_clears_a_crash_even_one_before_the_gang_was_up(flow):
+    store = flow._store
+    store.describe(pod={"kind": "slice"})
+    for crashed, nodes in ([0], ""), ([1, 2], "abc"), ([], "abd"):
+        store.next_attempt()
+        store.restate("hosts", [{"host": host, "node_id": node} for host, node in enumerate(nodes)])
+        store.record([Finding("crashed_host", "a chip halted", host) for host in crashed])
+    assert [at.host for at in flow.crashes()] == [0, 1]

@@ -3,7 +3,7 @@
 import json
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import fields, replace
+from dataclasses import replace
 
 from xrt.config.schema import Config
 from xrt.errors import InputError
@@ -126,7 +126,7 @@ class Conductor:
         for row in store.read("checks", keys).to_pylist():
             outcome = Outcome(row["outcome"], row["detail"], row["test_seconds"])
             card.tests[row["check"]] = {**card.tests.get(row["check"], {}), row["host"]: outcome}
-        findings = store.read("findings", keys).select([item.name for item in fields(Finding)])
-        card.findings += [Finding(**row) for row in findings.to_pylist()]
+        findings = store.read("findings", keys)
+        card.findings += map(Finding.of_row, findings.to_pylist())
         card.files |= store.saved(card.folder, [*map(log_name, self._hosts), _MODULES])
         card.modules = json.loads(card.files.pop(_MODULES, b"{}"))

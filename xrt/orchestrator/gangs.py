@@ -167,14 +167,20 @@ def record_hosts(store: RunStore, gang: Gang) -> None:
     store.restate("hosts", gang.host_rows())
 
 
-def machines_of(store: RunStore) -> list[tuple[int, int, str]]:
+def _machines_of(store: RunStore) -> list[tuple[int, int, str]]:
     """Each attempt and host, with a name for its machine. A local pod's Ray is a new node for each driver."""
     machine = "hostname" if store.manifest["pod"]["kind"] == "local" else "node_id"
     return [(row["attempt"], row["host"], row[machine]) for row in store.appended("hosts").to_pylist()]
 
 
 def machines_now(store: RunStore) -> dict[int, str]:
-    return {host: machine for _, host, machine in machines_of(store)}
+    return {host: machine for _, host, machine in _machines_of(store)}
+
+
+def replaced_machines(store: RunStore) -> set[tuple[int, int]]:
+    """Each attempt and host whose machine is known to have left the pod since."""
+    now = machines_now(store)
+    return {(attempt, host) for attempt, host, was in _machines_of(store) if was != now[host]}
 
 
 def _describe(pod: PodConfig, reservation: Reservation) -> dict[str, object]:

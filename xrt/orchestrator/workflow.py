@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import fields, replace
+from dataclasses import replace
 from typing import Any
 
 import pyarrow as pa
@@ -12,7 +12,7 @@ from xrt.analysis.readings import read_off
 from xrt.harness.launching import LaunchingStage
 from xrt.orchestrator import drilling
 from xrt.orchestrator.execution import CaseRunner
-from xrt.orchestrator.gangs import Gangs, machines_now, machines_of
+from xrt.orchestrator.gangs import Gangs, replaced_machines
 from xrt.orchestrator.judging import standard_for
 from xrt.orchestrator.planning.planner import Planner
 from xrt.orchestrator.planning.sweeps import ExpandedStage
@@ -64,8 +64,7 @@ class Workflow:
         if gang.has_joined or gangs.shape is None:
             self._meet_devices()
         # A resumed pipeline runs from its start, and says again what it had said.
-        stored = store.appended("findings").select([item.name for item in fields(Finding)])
-        self._said_before = {Finding(**row) for row in stored.to_pylist()}
+        self._said_before = set(map(Finding.of_row, store.appended("findings").to_pylist()))
         self._has_findings = any(at.kind == WRONG_RESULT for at in self._said_before)
         self._failure: BaseException | None = None
 
@@ -130,17 +129,15 @@ class Workflow:
     def replaced_hosts(self, *results: StageResult) -> set[int]:
         """The hosts that are no longer the machines that these results were measured on."""
         attempts = {self._store.cases[key].attempt for result in results for key in result._keys}
-        now = machines_now(self._store)
-        return {host for at, host, was in machines_of(self._store) if at in attempts and was != now[host]}
+        return {host for attempt, host in replaced_machines(self._store) if attempt in attempts}
 
     def crashes(self) -> list[Finding]:
         """The run's `crashed_host` findings, less those of machines that have since been replaced."""
-        now = machines_now(self._store)
-        kept = {(at, host) for at, host, was in machines_of(self._store) if was == now[host]}
+        replaced = replaced_machines(self._store)
         return [
-            Finding(**{item.name: row[item.name] for item in fields(Finding)})
+            Finding.of_row(row)
             for row in self._store.appended("findings").to_pylist()
-            if row["kind"] == "crashed_host" and (row["attempt"], row["host"]) in kept
+            if row["kind"] == "crashed_host" and (row["attempt"], row["host"]) not in replaced
         ]
 
     @property

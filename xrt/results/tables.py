@@ -1,7 +1,7 @@
 """The tables of a run. docs/results.md explains the columns."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any
 
 import pyarrow as pa
@@ -146,6 +146,10 @@ class Finding:
     host: int | None = None
     device: int | None = None
     peer: int | None = None
+
+    @classmethod
+    def of_row(cls, row: Mapping[str, Any]) -> "Finding":
+        return cls(**{item.name: row[item.name] for item in fields(cls)})
 
     @property
     def headline(self) -> str:
