@@ -216,7 +216,7 @@ def live_gang(folder, *overrides, config="smoke"):
         contextlib.closing(SharedSandboxes(PATIENCE)) as sandboxes,
         loaded_pipeline(find_pipeline("bench")) as bench,
         Gangs(
-            Planner(config, sandboxes), bench, target.resolve(config.pod), new_store(folder), Quiet()
+            {None: Planner(config, sandboxes)}, bench, target.resolve(config.pod), new_store(folder), Quiet()
         ) as gangs,
     ):
         gang = gangs.up()

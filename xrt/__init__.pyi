@@ -1,4 +1,5 @@
 from .analysis.acceptance import Judgement as Judgement
+from .api import ab as ab
 from .api import resume as resume
 from .api import run as run
 from .cli.main import run_pipeline as run_pipeline
@@ -17,6 +18,8 @@ from .harness.stage import Footprint as Footprint
 from .harness.stage import Stage as Stage
 from .orchestrator.workflow import StageResult as StageResult
 from .orchestrator.workflow import Workflow as Workflow
+from .results.history import Runs as Runs
+from .results.history import load_runs as load_runs
 from .results.run import Run as Run
 from .results.run import load_run as load_run
 from .runtime.client import ComputationClient as ComputationClient

@@ -30,9 +30,17 @@ def shown_variables(variables: Mapping[str, str]) -> dict[str, str]:
     return {name: _shown(name, value) for name, value in variables.items()}
 
 
+def holds_secret(name: str, value: str) -> bool:
+    return _is_secret(name, value) or redacted(without_assigned_secrets(value)) != value
+
+
+def _is_secret(name: str, value: str) -> bool:
+    return bool(_SECRET_NAME.search(name) and not _SWITCH.fullmatch(value))
+
+
 def _shown(name: str, value: str) -> str:
     """A secret may be renewed, so nothing of it is kept. What only might be one can still be compared."""
-    if _SECRET_NAME.search(name) and not _SWITCH.fullmatch(value):
+    if _is_secret(name, value):
         return HIDDEN
     if _OF_THE_RUNTIME.match(name) or _PLAIN_VALUE.fullmatch(value):
         return without_assigned_secrets(value)
@@ -44,8 +52,7 @@ def without_assigned_secrets(text: str) -> str:
     """For a line of a config or of flags."""
 
     def hide(found: re.Match[str]) -> str:
-        is_secret = _SECRET_NAME.search(found[1]) and not _SWITCH.fullmatch(found[2])
-        return f"{found[1]}{HIDDEN}" if is_secret else found[0]
+        return f"{found[1]}{HIDDEN}" if _is_secret(found[1], found[2]) else found[0]
 
     return _ASSIGNMENT.sub(hide, _URI_KEYS.sub("://", text))
 

@@ -29,6 +29,10 @@ def plural(count: int, noun: str) -> str:
     return f"{count} {noun}{'' if count == 1 else 's'}"
 
 
+def percent(share: float) -> str:
+    return f"{round(share * 100, 4):g}%"
+
+
 def numbered(noun: str, numbers: Sequence[int]) -> str:
     """Such as "hosts 1, 4". It stays short on a large pod."""
     more = f" and {len(numbers) - _LISTED} more" if len(numbers) > _LISTED else ""

@@ -1,9 +1,10 @@
-"""Repeats real runs on local hosts, and counts what `xrt compare` says of every ordered pair of them.
+"""Counts what `xrt ab` and `xrt compare` say of real runs on two local hosts, with and without a slowdown.
 
-Usage: python scripts/campaigns/compared_runs.py FOLDER [RUNS]
+Usage: python scripts/campaigns/compared_runs.py FOLDER [BLOCKS]
 
-Runs that FOLDER already holds are used again. A slowdown is planted in copies of the stored samples, and for
-real by the `slow` drill, whose delay is the length of a healthy sample.
+Each of the 4 blocks has 5 runs for `compare` and 20 of `ab`, and takes about 20 minutes. Runs that FOLDER
+already holds are used again. For `ab` the slowdowns are real. For `compare` they are planted in copies of the
+stored samples.
 """
 
 import itertools
@@ -12,7 +13,8 @@ import shutil
 import statistics
 import sys
 import tempfile
-from collections.abc import Iterable
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import driving
@@ -20,9 +22,9 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 import xrt
-from xrt.analysis.comparison import compare, is_slower
+from xrt.analysis.comparison.verdict import compare, compare_sides
 
-THRESHOLD = 0.05
+A_SIDE = 5
 MIXED = {
     "stages": {
         "host_device": {"size": ["1MiB", "4MiB"]},
@@ -33,27 +35,51 @@ MIXED = {
         "spmd": {"check": "psum"},
     }
 }
-# Equal work in every case, on one host, so that one delay doubles them all.
-SHAPES = [*itertools.permutations((512, 1024, 2048)), (1024, 1024, 1024), (512, 512, 4096)]
-EVEN = {
-    "pod": {"hosts": 1, "devices_per_host": 1},
-    "stages": {
-        f"product{at}": {"kind": "matmul", "m": m, "k": k, "n": n, "dtype": "float32", "repeats": 1}
-        for at, (m, k, n) in enumerate(SHAPES)
-    },
+# A steady stage and a noisy one, each with what makes 1.5 times the work.
+STAGES = {
+    "matmul": ({"m": 512, "k": 512, "n": 512, "dtype": "float32", "repeats": 1}, "m=768"),
+    "host_device": ({"size": "16MiB", "strategy": "simple"}, "size=24MiB"),
 }
+LIKE, MORE_WORK, ONE_HOST = "like with like", "1.5 times the work", "host 1 doubled"
 
 
-def made(out: Path, config: dict, *overrides: str) -> xrt.Run:
+def made(command: str, out: Path, config: dict, *arguments: str) -> xrt.Run:
     if not out.exists():
         with tempfile.NamedTemporaryFile("w", suffix=".yaml") as file:
             json.dump(config, file)
             file.flush()
-            driving.start("run", file.name, f"out={out}", *overrides).wait()
+            driving.start(command, file.name, f"out={out}", *arguments).wait()
     run = xrt.load_run(out)
-    if not run.passed:
+    if not (run.conclusion if run.sides else run.passed):
         raise RuntimeError(f"{out} is {run.status}; remove it and start again")
     return run
+
+
+def in_turns(folder: Path, stage: str, change: str, number: int, healthy: Sequence[dict]) -> dict:
+    params, more_work = STAGES[stage]
+    given = [f"stages.{stage}.{more_work}"] * (change == MORE_WORK)
+    if change == ONE_HOST:
+        delay = statistics.median(timing["base_seconds"] for found in healthy for timing in found["timings"])
+        given = ["drill.kind=slow", "drill.host=1", f"drill.delay={delay}"]
+    config = {"pod": {"hosts": 2, "devices_per_host": 1}, "stages": {stage: params}}
+    out = folder / "ab" / f"{stage}-{change.replace(' ', '-')}-{number}"
+    return compare_sides(made("ab", out, config, *(word for at in given for word in ("--b", at))))
+
+
+def print_turns(stage: str, change: str, found: Sequence[dict]) -> None:
+    def worst(one: dict) -> str:
+        verdicts = {timing["verdict"] for timing in one["timings"]}
+        return next(at for at in ("slower", "inconclusive", "faster", "same") if at in verdicts)
+
+    named = Counter(
+        str(sorted({at["host"] for timing in one["timings"] for at in timing["slow_hosts"]})) for one in found
+    )
+    rounds = [one["rounds"] for one in found]
+    print(
+        f"ab, {stage}, {change}: {dict(Counter(map(worst, found)))} of {len(found)}; hosts named: {dict(named)}; "
+        f"{min(rounds)} to {max(rounds)} rounds, median {statistics.median(rounds):g}",
+        flush=True,
+    )
 
 
 def slowed(run: xrt.Run, out: Path, factor: float, rows: pc.Expression) -> xrt.Run:
@@ -69,50 +95,50 @@ def slowed(run: xrt.Run, out: Path, factor: float, rows: pc.Expression) -> xrt.R
     return xrt.load_run(out)
 
 
-def count(what: str, pairs: Iterable[tuple[xrt.Run, xrt.Run]]) -> int:
-    found = [compare(base, new, THRESHOLD) for base, new in pairs]
-    called = sum(each["verdict"] == "regression" for each in found)
-    named = sum(any(map(is_slower, each["timings"])) for each in found)
-    overall = statistics.median(each["overall"]["ratio"] for each in found)
-    largest = max(timing["ratio"] for each in found for timing in each["timings"])
-    print(
-        f"{what}: a regression in {called} of {len(found)} pairs, and a case named in {named}. "
-        f"Median overall ratio {overall:.2f}, largest of a case {largest:.2f}",
-        flush=True,
-    )
-    return called
+def count(what: str, pairs: Iterable[tuple[Sequence[xrt.Run], Sequence[xrt.Run]]]) -> float:
+    verdicts = Counter(compare(base, new)["verdict"] for base, new in pairs)
+    print(f"compare, {what}: {dict(verdicts)} of {verdicts.total()}", flush=True)
+    return verdicts["regression"] / verdicts.total()
 
 
-def main(folder: Path, runs: int) -> bool:
-    mixed = [made(folder / f"mixed-{at}", MIXED) for at in range(runs)]
-    even, drilled = [], []
-    for at in range(runs // 2):
-        even.append(made(folder / f"even-{at}", EVEN))
-        delay = statistics.median(second for run in even for second in run.timings["seconds"].to_pylist())
-        drilled.append(made(folder / f"drilled-{at}", EVEN, "drill.kind=slow", f"drill.delay={delay}"))
-
-    false_alarms = count("Mixed, like with like", itertools.permutations(mixed, 2))
-    ids = sorted(set(mixed[0].timings["case_id"].to_pylist()))
-    one_case = [pc.field("case_id") == case_id for case_id in ids]
-    plants = [
-        ("every case", 2, [pc.scalar(True)]),
-        ("one case", 2, one_case),
-        ("one case", 4, one_case),
-        ("one host", 2, [pc.field("host") == 1]),
+def count_pairs(runs: Sequence[xrt.Run]) -> float:
+    """Returns the highest share of false alarms."""
+    one_a_side = [([base], [new]) for base, new in itertools.permutations(range(len(runs)), 2)]
+    # Any five runs in a row, against any other five in a row.
+    windows = [range(first, first + A_SIDE) for first in range(len(runs) - A_SIDE + 1)]
+    five_a_side = [
+        (base, new) for base, new in itertools.permutations(windows, 2) if not set(base) & set(new)
     ]
-    for name, factor, choices in plants:
+    one_case = [pc.field("case_id") == at for at in sorted(set(runs[0].timings["case_id"].to_pylist()))]
+    plants = [
+        ("like with like", 1, pc.scalar(True)),
+        ("every case doubled", 2, pc.scalar(True)),
+        ("host 1 doubled", 2, pc.field("host") == 1),
+        ("one case ten times as long", 10, one_case[0]),
+    ]
+    false_alarms = []
+    for name, factor, rows in plants:
         with tempfile.TemporaryDirectory() as scratch:
-            copies = [
-                slowed(run, Path(scratch, str(at)), factor, rows)
-                for at, (run, rows) in enumerate(zip(mixed, itertools.cycle(choices)))
-            ]
-            pairs = ((mixed[base], copies[new]) for base, new in itertools.permutations(range(runs), 2))
-            count(f"Mixed, {factor} times as long in {name}", pairs)
-            count("  and against the run that was copied", zip(mixed, copies, strict=True))
-    false_alarms += count("Even, like with like", itertools.permutations(even, 2))
-    count("Even, doubled by the drill", itertools.product(even, drilled))
-    return not false_alarms
+            copies = [slowed(run, Path(scratch, str(at)), factor, rows) for at, run in enumerate(runs)]
+            for size, pairs in (("one run", one_a_side), ("five runs", five_a_side)):
+                sides = (([runs[at] for at in base], [copies[at] for at in new]) for base, new in pairs)
+                false_alarms.append(count(f"{size} a side, {name}", sides) * (factor == 1))
+    return max(false_alarms)
+
+
+def main(folder: Path, blocks: int) -> bool:
+    runs, found = list[xrt.Run](), defaultdict[tuple[str, str], list[dict]](list)
+    order = itertools.cycle(itertools.product((LIKE, MORE_WORK, LIKE, ONE_HOST), STAGES))
+    for _ in range(blocks):
+        runs += [made("run", folder / "mixed" / f"run-{len(runs) + at}", MIXED) for at in range(A_SIDE)]
+        for change, stage in itertools.islice(order, 4 * A_SIDE):
+            own = found[stage, change]
+            own.append(in_turns(folder, stage, change, len(own), found[stage, LIKE]))
+    for (stage, change), own in sorted(found.items()):
+        print_turns(stage, change, own)
+    alarms = [one["verdict"] == "regression" for stage in STAGES for one in found[stage, LIKE]]
+    return count_pairs(runs) <= 0.01 and statistics.mean(alarms) <= 1 / 40
 
 
 if __name__ == "__main__":
-    sys.exit(not main(Path(sys.argv[1]), int(sys.argv[2]) if len(sys.argv) > 2 else 20))
+    sys.exit(not main(Path(sys.argv[1]), int(sys.argv[2]) if len(sys.argv) > 2 else 4))

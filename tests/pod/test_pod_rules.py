@@ -48,7 +48,7 @@ def test_the_driver_may_differ_in_all_but_xrts_code():
 
 
 def test_the_code_digest_sees_one_changed_byte(tmp_path, monkeypatch):
-    monkeypatch.setattr(rollcall, "PACKAGE", tmp_path)
+    monkeypatch.setattr("xrt.config.shipped.PACKAGE", tmp_path)
     digests = set()
     for source in ("x = 1", "x = 2"):
         (tmp_path / "a.py").write_text(source)

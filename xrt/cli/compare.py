@@ -1,48 +1,72 @@
 """`xrt compare`."""
 
 import json
-import math
 import sys
-from typing import Annotated, NoReturn
+from typing import TYPE_CHECKING, Annotated, NoReturn
 
 import typer
 
 from xrt.cli import exits
+from xrt.config import values
 from xrt.errors import InputError
 from xrt.report import text
 from xrt.wording import unknown
 
+if TYPE_CHECKING:
+    from xrt.results.run import Run
+
+Margin = Annotated[
+    str | None,
+    typer.Option(metavar="SHARE", help="Times this close count as the same. 5% by default, and 20% on CPU."),
+]
 _FORMATS = ("terminal", "markdown", "json")
-_STATUSES = {"no_regression": "passed", "regression": "failed", "undecided": "incomplete"}
+_A_SIDE = "A run, or a folder of runs."
 
 
 def compare(
-    base: Annotated[str, typer.Argument(metavar="BASE", help="The earlier run's folder or URI.")],
-    new: Annotated[str, typer.Argument(metavar="NEW", help="The run to judge.")],
-    threshold: Annotated[
-        str, typer.Option(metavar="SHARE", help="How much longer a case may always take: 10% or 0.1.")
-    ] = "5%",
+    base: Annotated[str | None, typer.Argument(metavar="BASE", help=f"What came before. {_A_SIDE}")] = None,
+    new: Annotated[str | None, typer.Argument(metavar="NEW", help=f"What is judged. {_A_SIDE}")] = None,
+    more_base: Annotated[
+        list[str] | None, typer.Option("--base", metavar="RUN", help="Adds to BASE. It repeats.")
+    ] = None,
+    more_new: Annotated[
+        list[str] | None, typer.Option("--new", metavar="RUN", help="Adds to NEW. It repeats.")
+    ] = None,
+    margin: Margin = None,
     form: Annotated[
         str | None, typer.Option("--format", metavar="FORMAT", help="terminal (default), markdown or json.")
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> NoReturn:
-    """Say whether NEW is slower than BASE, or newly fails.
+    """Say whether stored runs got slower, changed their results, or newly fail.
 
-    Exits with 0 if there is no regression, 1 if there is one, 2 on bad input, and 3 if evidence is missing.
+    Exits with 0 if no regression is shown, 1 if one is, 2 on bad input, and 3 if evidence is missing.
     """
     with exits.plain_errors():
-        chosen, share = _chosen_format(form, as_json), _share(threshold)
-        from xrt.analysis import comparison
+        chosen, share = (
+            _chosen_format(form, as_json),
+            values.parse("--margin", values.optional(values.margin), margin),
+        )
+        from xrt.analysis.comparison import verdict
         from xrt.report.comparison import as_markdown, print_comparison
-        from xrt.results.run import load_run
 
-        found = comparison.compare(load_run(base), load_run(new), share)
+        before, after = _runs("BASE", base, more_base), _runs("NEW", new, more_new)
+        # So that a folder can be the base of a run that is in it.
+        earlier = [run for run in before if all(run.id != other.id for other in after)]
+        found = verdict.compare(earlier or before, after, share)
     if chosen == "terminal":
         print_comparison(found, text.console())
     else:
         print(json.dumps(found) if chosen == "json" else as_markdown(found))
-    sys.exit(exits.FOR_STATUS[_STATUSES[found["verdict"]]])
+    sys.exit(exits.FOR_STATUS[verdict.STATUSES[found["verdict"]]])
+
+
+def _runs(name: str, first: str | None, more: list[str] | None) -> "list[Run]":
+    from xrt.results.history import load_runs
+
+    if not (paths := [*([] if first is None else [first]), *(more or [])]):
+        raise InputError(f"{name} is missing; give a run, or a folder of runs")
+    return list(load_runs(*paths))
 
 
 def _chosen_format(form: str | None, as_json: bool) -> str:
@@ -51,17 +75,3 @@ def _chosen_format(form: str | None, as_json: bool) -> str:
     if as_json and form not in (None, "json"):
         raise InputError(f"--json and --format {form} ask for different formats; give one")
     return "json" if as_json else form or "terminal"
-
-
-def _share(written: str) -> float:
-    refusal = InputError(f"--threshold is '{written}', but must be a percentage or a share: 10% or 0.1")
-    is_percentage = written.strip().endswith("%")
-    try:
-        number = float(written.strip().removesuffix("%"))
-    except ValueError:
-        raise refusal from None
-    if not math.isfinite(number) or number < 0:
-        raise refusal
-    if number >= 1 and not is_percentage:
-        raise InputError(f"--threshold {written} could be a percentage or a ratio; write one such as 10%")
-    return number / 100 if is_percentage else number

@@ -57,10 +57,34 @@ def run(config: ConfigName, overrides: Overrides = None) -> NoReturn:
 
 
 @app.command()
+def ab(
+    config: Annotated[str, typer.Argument(metavar="CONFIG", help="As for `run`, or a stored run.")],
+    overrides: Overrides = None,
+    a: Annotated[
+        list[str] | None, typer.Option("--a", metavar="KEY=VALUE", help="For side A. It repeats.")
+    ] = None,
+    b: Annotated[
+        list[str] | None, typer.Option("--b", metavar="KEY=VALUE", help="For side B. It repeats.")
+    ] = None,
+    margin: compare.Margin = None,
+    budget: Annotated[
+        str | None, typer.Option(metavar="SECONDS", help="How long rounds may be added for. 300 by default.")
+    ] = None,
+) -> NoReturn:
+    """Run two settings in turns on one pod, and say whether B is slower than A or changes the results.
+
+    Exits with 0 if no regression is shown, 1 if one is, 2 on bad input, and 3 if it could not finish.
+    """
+    keys = [f"ab.{name}={at}" for name, at in (("margin", margin), ("budget", budget)) if at is not None]
+    _drive("ab", config, [*(overrides or []), *keys], a=a or [], b=b or [])
+
+
+@app.command()
 def resume(
     path: RunPath,
     overrides: Annotated[
-        list[str] | None, typer.Argument(metavar="KEY=VALUE", help="Of timeouts.* and retry.* alone.")
+        list[str] | None,
+        typer.Argument(metavar="KEY=VALUE", help="Of timeouts.*, retry.* and ab.budget alone."),
     ] = None,
 ) -> NoReturn:
     """Finish an interrupted run: run its pending and errored cases. Exits as `run` does."""
@@ -83,14 +107,14 @@ def test(
     _drive("run", config, overrides)
 
 
-def _drive(command: str, source: str | dict[str, Any], overrides: list[str]) -> NoReturn:
+def _drive(command: str, source: str | dict[str, Any], overrides: list[str], **sides: list[str]) -> NoReturn:
     exits.stop_on_signals()
     with exits.plain_errors():
         try:
             from xrt import api
             from xrt.report.summary import outcome, print_summary
 
-            result = getattr(api, command)(source, overrides)
+            result = getattr(api, command)(source, overrides=overrides, **sides)
         except (KeyboardInterrupt, StoreError) as error:  # Once a run is open, it records these itself.
             exits.end_unread(error)
         try:
@@ -163,12 +187,12 @@ def report(
     path: RunPath,
     to: Annotated[str | None, typer.Option(metavar="PATH", help="In place of RUN/report.html.")] = None,
 ) -> None:
-    """Write a stored run, finished or not, as one HTML page that works offline."""
-    from xrt.report.page.document import write_page
-    from xrt.results.run import load_run
+    """Write a stored run, or the history of a folder of runs, as one HTML page that works offline."""
+    from xrt.report.page.document import write_history, write_page
+    from xrt.results.run import holds_run, load_run
 
     with exits.plain_errors():
-        print(f"Wrote {write_page(load_run(path), to)}")
+        print(f"Wrote {write_page(load_run(path), to) if holds_run(path) else write_history(path, to)}")
 
 
 @app.command()

@@ -53,7 +53,7 @@ def left_on_driver(drivers: Mapping[str, str], hosts: Mapping[str, str]) -> list
     """The hosts of a running cluster do not inherit the driver's environment."""
     applied = _settings(hosts)
     lost = [text for key, text in _settings(drivers).items() if applied.get(key) != text]
-    advice = "Give it with pod.flags, or in the job's runtime environment."
+    advice = "Give it with pod.env or pod.flags."
     return [f"Not applied: {text} is set for the driver, and not for the hosts. {advice}" for text in lost]
 
 
@@ -108,7 +108,7 @@ def _read_set(path: Path) -> dict[str, str]:
                 raise InputError(f"{path}: {name}: expected flags such as --name=value, found {odd[0]!r}")
             variables[name] = " ".join(flags)
         elif name.startswith("JAX_") or name == "PYTHONPATH":
-            raise InputError(f"{path}: {name} is read before a flag set applies; put it in the environment")
+            raise InputError(f"{path}: {name} is read before a flag set applies; put it in pod.env")
         elif isinstance(value, str | int | float):
             variables[name] = str(value).lower() if isinstance(value, bool) else str(value)
         else:

@@ -6,8 +6,8 @@ from xrt.config import strict_yaml
 from xrt.errors import InputError
 from xrt.wording import plural, unknown
 
-# Paths are taken as typed: YAML would read out=2026_01 as the number 202601.
-PATH_KEYS = ("out", "pipeline", "accept.baseline")
+# Paths and variables are taken as typed: YAML would read out=2026_01 as the number 202601.
+PATH_KEYS = ("out", "pipeline", "accept.baseline", "pod.python")
 _PATH_ENDINGS = ("csv_path", "csv_shapes", "_dir")  # In an accelerator-microbenchmarks file.
 
 
@@ -31,7 +31,7 @@ def apply(raw: Any, override: str) -> None:
             raw[place] = {}
         raw = raw[place]
     if (
-        (key in PATH_KEYS or name.endswith(_PATH_ENDINGS))
+        (key in PATH_KEYS or name.endswith(_PATH_ENDINGS) or parents == ["pod", "env"])
         and text != "null"
         and not text.startswith(("'", '"'))
     ):

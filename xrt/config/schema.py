@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
-from xrt.config import hardware, sweeps, values
+from xrt.config import hardware, pod_env, sweeps, values
 from xrt.errors import InputError
 from xrt.wording import unknown
 
@@ -32,6 +32,8 @@ class PodConfig:
     flags: Any = field(default_factory=list)  # A list, once checked.
     numa_interleave: bool = False
     premap: bool = True
+    env: dict[str, Any] = field(default_factory=dict)  # Of text, once checked.
+    python: str | None = None
 
     @property
     def describes_slice(self) -> bool:
@@ -108,6 +110,12 @@ class AcceptConfig:
 
 
 @dataclass(frozen=True)
+class AbConfig:
+    margin: Any = None  # A share or None, once checked.
+    budget: float = 300
+
+
+@dataclass(frozen=True)
 class Config:
     pipeline: str = "bench"
     out: str | None = None
@@ -121,6 +129,7 @@ class Config:
     retry: RetryConfig = field(default_factory=RetryConfig)
     drill: DrillConfig = field(default_factory=DrillConfig)
     accept: AcceptConfig = field(default_factory=AcceptConfig)
+    ab: AbConfig = field(default_factory=AbConfig)
     stages: dict[str, Any] = field(default_factory=dict)
     imported: Any = None  # Of an accelerator-microbenchmarks file; see `microbenchmarks.convert`.
 
@@ -163,11 +172,12 @@ _PARSERS: dict[str, dict[str, Callable[[Any], Any]]] = {
         "published": _within("a share from 0 to 1, such as 0.7", lambda value: 0 <= value <= 1),
         "tolerance": _within("a share between 0 and 1, such as 0.1", lambda value: 0 < value < 1),
     },
+    "ab": {"margin": values.margin, "budget": _seconds},
     "timeouts": dict.fromkeys(asdict(Timeouts()), _seconds),
     "scaling": {"mode": scaling_mode},
     "pod": dict.fromkeys(["hosts", "devices_per_host", "slices"], values.integer(1))
     | {"kind": values.choice("pod kind", ("auto", "local", "slice", "nodes")), "topology": values.topology}
-    | {"platform": values.choice("platform", ("auto", "tpu", "cpu"))},
+    | {"platform": values.choice("platform", ("auto", "tpu", "cpu")), "python": values.text},
     "drill": {"host": values.integer(0), "times": values.integer(1), "delay": _seconds}
     | {"kind": values.choice("drill", DRILLS), "device": values.integer(0)}
     | {"rate": _within("a share above 0 and up to 1, such as 0.01", lambda value: 0 < value <= 1)},
@@ -213,7 +223,9 @@ def _checked_pod(pod: PodConfig) -> PodConfig:
         )
         pod = replace(pod, accelerator=accelerator, topology=topology)
     flags = sweeps.split("pod.flags", pod.flags) if pod.flags and isinstance(pod.flags, str) else pod.flags
-    pod = replace(pod, flags=sweeps.expand("pod.flags", str, flags) if flags else [])
+    pod = replace(
+        pod, flags=sweeps.expand("pod.flags", str, flags) if flags else [], env=pod_env.checked(pod.env)
+    )
     if pod.kind in ("local", "nodes") and pod.describes_slice:
         raise InputError(
             f"pod.accelerator, pod.topology and pod.slices describe a slice, but pod.kind is {pod.kind}"

@@ -124,6 +124,17 @@ def text(value: object) -> str:
     return value
 
 
+def margin(value: object) -> float:
+    """A share by which a time may differ."""
+    written = str(value).strip()
+    found = number(written.removesuffix("%"))
+    if found is None or found <= 0:
+        raise ValueError(f"expected a percentage or a share above 0, such as 10% or 0.1, found {value!r}")
+    if found >= 1 and not written.endswith("%"):
+        raise ValueError(f"{value} could be a percentage or a ratio; write one such as 10%")
+    return float(found / 100 if written.endswith("%") else found)
+
+
 def switch(value: object) -> bool:
     spelling = str(value).strip().lower()
     if spelling not in (*_ON, *_OFF):

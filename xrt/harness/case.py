@@ -19,6 +19,8 @@ class Case:
     base_params: dict[str, Any] | None = None  # Before they were scaled to the host count.
     sources: str | None = None  # A digest of the user's code and files.
     trace: bool = False  # Even where the run has no traces.
+    side: str | None = None  # These two are of `xrt ab`.
+    round: int | None = None
 
     @cached_property
     def id(self) -> str:
@@ -28,8 +30,9 @@ class Case:
         """
         given = {name: value for name, value in self.params.items() if value is not None}
         sources = [self.sources] if self.sources else []
+        turn = [self.side, self.round] if self.side else []
         identity = json.dumps(
-            [self.kind, given, self.hosts, self.seed, self.repeat, *sources], sort_keys=True
+            [self.kind, given, self.hosts, self.seed, self.repeat, *sources, *turn], sort_keys=True
         )
         return hashlib.sha256(identity.encode()).hexdigest()[:16]
 

@@ -2,11 +2,13 @@
 
 import functools
 from multiprocessing.connection import Connection
-from typing import Any
+from typing import Any, Self
 
+from xrt.config.schema import Config
 from xrt.harness import carried
 from xrt.harness.user_code import UserError
-from xrt.runtime.child import Child, NoAnswerError
+from xrt.runtime.child import Child, NoAnswerError, confirm_runs_xrt
+from xrt.runtime.interpreter import Interpreter
 
 _VARIABLES = {"JAX_PLATFORMS": "cpu", "TF_CPP_MIN_LOG_LEVEL": "1"}  # XLA's warnings are read.
 _FEWEST_DEVICES = 16
@@ -23,10 +25,14 @@ class Sandboxes:
     They serve one run or plan, and are then closed. The next sees the user's code afresh.
     """
 
-    def __init__(self, seconds: float) -> None:
-        self._seconds = seconds
+    def __init__(self, seconds: float, interpreter: Interpreter | None = None) -> None:
+        self._seconds, self.interpreter = seconds, interpreter or Interpreter()
         self._answers: dict[tuple[object, ...], Any] = {}
         self._running: dict[str, tuple[int, Child]] = {}
+
+    @classmethod
+    def of(cls, config: Config) -> Self:
+        return cls(config.timeouts.case, Interpreter(config.pod.python, config.pod.env))
 
     def ask(self, server: type, target: str, devices: int, *question: object) -> Any:
         """The question is a method of `server` with its arguments. The process has that many CPU devices."""
@@ -61,9 +67,11 @@ class Sandboxes:
             devices = max(devices, _FEWEST_DEVICES)
             variables = _VARIABLES | {"JAX_NUM_CPU_DEVICES": str(devices)}
             name = f"the process that tried {target}"
-            self._running[target] = devices, Child(name, f"{__name__}:serve", variables, self._seconds)
+            confirm_runs_xrt(self.interpreter, self._seconds)
+            child = Child(name, f"{__name__}:serve", variables, self._seconds, self.interpreter)
+            self._running[target] = devices, child
             if target in carried.PICKLED:
-                self._running[target][1].ask((_Receiver, "take", target, carried.PICKLED[target]))
+                child.ask((_Receiver, "take", target, carried.PICKLED[target]))
         return self._running[target][1]
 
     def _end(self, *targets: str) -> None:

@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from xrt.errors import InputError
@@ -31,7 +31,7 @@ def with_names(config: Mapping[str, Any], functions: dict[str, Any]) -> dict[str
 
 
 @contextlib.contextmanager
-def carrying(stages: Mapping[str, Any], functions: Mapping[str, Any]) -> Iterator[None]:
+def carrying(stages: Sequence[Mapping[str, Any]], functions: Mapping[str, Any]) -> Iterator[None]:
     """Meanwhile, the sandboxes and the hosts are sent the caller's functions that the stages name."""
     from xrt.harness import carried
 

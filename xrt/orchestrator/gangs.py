@@ -2,22 +2,22 @@
 
 import contextlib
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict
 from typing import Self
 
 from xrt.config import flags
-from xrt.config.schema import PodConfig
+from xrt.config.schema import Config, PodConfig
 from xrt.errors import InputError
 from xrt.orchestrator import resumption
 from xrt.orchestrator.drilling import check_drill
 from xrt.orchestrator.pipelines import Pipeline
 from xrt.orchestrator.planning.dry_run import cases_ahead
-from xrt.orchestrator.planning.planner import Planner, known_shape
+from xrt.orchestrator.planning.planner import PlannedCase, Planner, known_shape
 from xrt.orchestrator.progress import Progress
 from xrt.pod import rollcall
 from xrt.pod.connection import connect
-from xrt.pod.errors import PodError
+from xrt.pod.errors import GangError, PodError
 from xrt.pod.gang import Gang
 from xrt.pod.reservation import Reservation, Seat, reserve
 from xrt.pod.target import Target
@@ -26,6 +26,7 @@ from xrt.results.tables import Finding
 from xrt.topology.subsets import PodShape
 from xrt.wording import plural
 
+Planners = Mapping[str | None, Planner]  # By side. A run that has no sides has one, under None.
 _MOST_DEVICES_A_HOST = 8
 
 
@@ -35,15 +36,17 @@ class Gangs:
     latest: Gang  # The last that joined. Its hosts' facts outlive it.
 
     def __init__(
-        self, planner: Planner, pipeline: Pipeline, target: Target, store: RunStore, progress: Progress
+        self, planners: Planners, pipeline: Pipeline, target: Target, store: RunStore, progress: Progress
     ) -> None:
-        self._config, self._planner, self._pipeline, self._target = planner.config, planner, pipeline, target
+        self._planners, self._pipeline, self._target = planners, pipeline, target
         self._store, self._say = store, progress.say
+        self.side = next(iter(planners))
+        self._notes: dict[str | None, list[str]] = {}
         self._connection, self._holdings = contextlib.ExitStack(), contextlib.ExitStack()
         self._reservation: Reservation | None = None
         self._gang: Gang | None = None
         self._seats: Sequence[Seat] = ()
-        self._is_connected = self._is_first = self._has_failed = False
+        self._is_connected = self._is_first = self._has_failed = self._is_new_turn = False
         self.has_joined = False
         # Until a gang has joined, the counts alone, where those are known.
         self.shape: PodShape | None = None
@@ -56,19 +59,34 @@ class Gangs:
             if self._gang:
                 self._gang.kill()
 
+    @property
+    def _planner(self) -> Planner:
+        return self._planners[self.side]
+
+    @property
+    def _config(self) -> Config:
+        return self._planner.config
+
     def up(self, *, joined: bool = True) -> Gang:
         """A gang that has not joined leaves the chips free for the processes that it launches.
 
         After a GangError, from here or from the gang, call `dismiss`.
         """
         if self._gang and self._gang.has_joined and not joined:
-            with self._span("handover"):
-                self._gang.leave()
-                self._end_gang()
+            self._hand_over()
         gang = self._gang or self._start(joined)
         if joined and not gang.has_joined:
             self._join(gang)
         return gang
+
+    def begin_turn(self, side: str) -> None:
+        """What comes next runs in fresh processes with that side's config, as a new attempt."""
+        try:
+            self._hand_over()
+        except GangError as error:  # The turn's cases are done, so this costs nothing.
+            self._store.record(error.findings)
+            self._end_gang()
+        self.side, self._is_new_turn = side, True
 
     def dismiss(self) -> None:
         """What comes next is a new attempt, on the same hosts unless one is lost."""
@@ -85,6 +103,12 @@ class Gangs:
                 # Every case is done, so the verdict stands.
                 self._store.append("findings", map(asdict, error.findings))
 
+    def _hand_over(self) -> None:
+        with self._span("handover"):
+            if self._gang and self._gang.has_joined:
+                self._gang.leave()
+            self._end_gang()
+
     def _end_gang(self) -> None:
         """Returns once the gang's processes have ended, so that their chips can be had again."""
         gang, self._gang, stuck = self._gang, None, list[Finding]()
@@ -99,12 +123,12 @@ class Gangs:
             self._holdings.close()
 
     def _start(self, will_join: bool) -> Gang:
-        if self._has_failed:
-            self._has_failed = False
+        if self._has_failed or self._is_new_turn:
+            self._is_new_turn, self._has_failed = self._is_new_turn and not self._has_failed, False
             self._store.next_attempt()
         self._is_first = not self._is_connected
         reservation = self._reservation = self._reservation or self._reserve()
-        gang = self._gang = Gang(reservation, self._config, self._store.attempt)
+        gang = self._gang = Gang(reservation, self._config, self._store.attempt, self.side)
         if not self.has_joined:
             self._plan(known_shape(self._target.pod, reservation.shape, len(gang.seats)))
         with self._span("roll_call"):
@@ -128,7 +152,8 @@ class Gangs:
         store = self._store
         store.describe(platform=gang.platform, status="incomplete", conclusion=None)
         record_hosts(store, gang)
-        self._say(f"Up: {hosts}" + f" (attempt {store.attempt})" * (store.attempt > 1))
+        if not self._is_new_turn:
+            self._say(f"Up: {hosts}" + f" (attempt {store.attempt})" * (store.attempt > 1))
 
     def _reserve(self) -> Reservation:
         with self._span("placement"):
@@ -147,8 +172,7 @@ class Gangs:
 
     def _plan(self, shape: PodShape | None) -> None:
         if shape:
-            check_drill(self._config.drill, self._planner.configured, shape.hosts, shape)
-            self.shape, cases = shape, cases_ahead(self._planner, self._pipeline, shape)
+            self.shape, cases = shape, first_cases(self._planners, self._pipeline, shape, shape.hosts)
             if self._store.is_resumed:
                 resumption.refuse_changed_cases(self._store.location, self._store.planned.keys(), cases)
             self._store.plan(at.row() for at in cases if at.case.key not in self._store.planned)
@@ -164,14 +188,19 @@ class Gangs:
     def _note_lost_flags(self, gang: Gang) -> None:
         notes = flags.not_applied(self._config.pod.flags, gang.setup, on_cpu=gang.platform == "cpu")
         notes += flags.left_on_driver(rollcall.flags({}), gang.setup)
-        if notes != self._store.manifest.get("notes", []):
+        self._notes[self.side] = [f"{self.side.upper()}: {note}" if self.side else note for note in notes]
+        known, notes = (
+            self._store.manifest.get("notes", []),
+            [at for own in self._notes.values() for at in own],
+        )
+        if notes != known:
             self._store.describe(notes=notes)
-            for note in notes:
+            for note in (note for note in notes if note not in known):
                 self._say(note)
 
     def _confirm_setup(self, gang: Gang) -> None:
         """The roll call shows only that the hosts agree with each other."""
-        if changes := resumption.changes_on_hosts(self._store.appended("hosts"), gang.setup):
+        if changes := resumption.changes_on_hosts(self._store.appended("hosts"), self.side, gang.setup):
             message = f"the hosts differ from those that the run began on: {changes}"
             raise InputError(message) if self._is_first else PodError(Finding("mismatch", message))
 
@@ -182,6 +211,17 @@ class Gangs:
         self._store.append(
             "events", [{"time": started, "name": name, "seconds": time.perf_counter() - began}]
         )
+
+
+def first_cases(
+    planners: Planners, pipeline: Pipeline, shape: PodShape | None, hosts: int | None
+) -> list[PlannedCase]:
+    """What a run stores as pending: for `xrt ab`, its first round. Refuses what does not suit the pod."""
+    cases = []
+    for side, planner in planners.items():
+        check_drill(planner.config.drill, planner.configured, hosts, shape)
+        cases += [at.in_turn(side, 1) if side else at for at in cases_ahead(planner, pipeline, shape)]
+    return cases
 
 
 def record_hosts(store: RunStore, gang: Gang) -> None:

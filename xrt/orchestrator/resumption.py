@@ -1,16 +1,18 @@
 """What must stay the same for a run to go on. Results of two set-ups in one run could not be trusted."""
 
 import json
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 
+from xrt.config import pod_env
 from xrt.config.load import restore_config
 from xrt.config.schema import Config
 from xrt.config.shipped import named_pipelines
+from xrt.config.sides import Setting, flattened
 from xrt.errors import InputError
 from xrt.orchestrator.planning.planner import PlannedCase
 from xrt.pod import rollcall
@@ -20,19 +22,42 @@ from xrt.results.locations import with_keys_of, without_keys
 from xrt.results.run import Run
 
 # These change no result.
-_FREE_KEYS = ("out", "resume", "timeouts", "retry")
+_FREE_KEYS = ("out", "resume", "timeouts", "retry", "ab.budget")
 _CHANGES_SHOWN = 8
 _LONGEST_SHOWN = 200
 
 
 def storable(config: Config) -> dict[str, Any]:
-    """Holds no secret key."""
+    """Holds no secret."""
     config = _with_baseline(config, config.accept.baseline and without_keys(config.accept.baseline))
-    return asdict(replace(config, out=config.out and without_keys(config.out)))
+    pod = replace(config.pod, env=pod_env.without_secrets(config.pod.env))
+    return asdict(replace(config, out=config.out and without_keys(config.out), pod=pod))
 
 
-def config_of(run: Run, overrides: Sequence[str]) -> Config:
-    config = replace(restore_config(run.config, overrides), out=run._folder.address, resume=True)
+def description(config: Config, sides: Mapping[str, Setting]) -> dict[str, Any]:
+    """What run.json says of them."""
+    stored = {side: {"given": list(at.given), "config": storable(at.config)} for side, at in sides.items()}
+    return {"config": storable(config)} | ({"sides": stored} if sides else {})
+
+
+def to_resume(run: Run, overrides: Sequence[str]) -> tuple[Config, dict[str, Setting]]:
+    def resumed(stored: Mapping[str, Any]) -> Config:
+        return replace(_config_of(run, stored, overrides), out=run._folder.address, resume=True)
+
+    return resumed(run.config), {
+        key: Setting(at["given"], resumed(at["config"])) for key, at in run.sides.items()
+    }
+
+
+def to_run_again(run: Run, overrides: Sequence[str]) -> Config:
+    """Its config, for a new run."""
+    return _config_of(run, run.config | {"out": None, "resume": False}, overrides)
+
+
+def _config_of(run: Run, stored: Mapping[str, Any], overrides: Sequence[str]) -> Config:
+    """`stored` is that of the run, or of one of its sides."""
+    config = restore_config(stored, overrides)
+    config = replace(config, pod=replace(config.pod, env=pod_env.with_secrets(config.pod.env)))
     if baseline := config.accept.baseline:  # It was stored without its keys.
         config = _with_baseline(config, with_keys_of(run._folder.address, baseline))
     if config.pipeline in named_pipelines():
@@ -43,14 +68,21 @@ def config_of(run: Run, overrides: Sequence[str]) -> Config:
     return replace(config, pipeline=str(next(filter(Path.is_file, places), path)))
 
 
-def refuse_changes(run: Run, config: Config) -> None:
-    if changes := _changes(_settled(restore_config(run.config)), _settled(config)):
-        raise _refusal(run.out, f"the config has changed: {changes}. Only timeouts.* and retry.* may change")
+def refuse_changes(run: Run, config: Config, sides: Mapping[str, Setting]) -> None:
+    if bool(run.sides) != bool(sides):
+        raise _refusal(run.out, f"it was begun by `xrt {'ab' if run.sides else 'run'}`")
+    configs = [(run.sides[key]["config"], at.config) for key, at in sides.items()] or [(run.config, config)]
+    for stored, given in configs:
+        if changes := _changes(_settled(restore_config(stored)), _settled(given)):
+            free = "timeouts.*, retry.* and ab.budget" if sides else "timeouts.* and retry.*"
+            raise _refusal(run.out, f"the config has changed: {changes}. Only {free} may change")
     if changes := _changes(run.versions, rollcall.versions()):
         raise _refusal(run.out, f"the driver's versions have changed: {changes}")
 
 
-def has_work_left(run: Run) -> bool:
+def has_work_left(run: Run, config: Config) -> bool:
+    if run.sides and config.ab.budget > run.config["ab"]["budget"]:
+        return True
     return run.status == "incomplete" or (not run.passed and "error" in run.cases["status"].to_pylist())
 
 
@@ -80,11 +112,9 @@ def refuse_changed_cases(location: str, planned: Collection[CaseKey], cases: Seq
             raise _refusal(location, f"the code or the files of the stage {case.stage} have changed")
 
 
-def changes_on_hosts(earlier: pa.Table, setup: Mapping[str, str]) -> str:
-    if not earlier.num_rows:
-        return ""
-    (first,) = earlier.slice(0, 1).to_pylist()
-    return _changes(json.loads(first["versions"]) | json.loads(first["flags"]), setup)
+def changes_on_hosts(earlier: pa.Table, side: str | None, setup: Mapping[str, str]) -> str:
+    first = next((row for row in earlier.to_pylist() if row["side"] == side), None)
+    return _changes(json.loads(first["versions"]) | json.loads(first["flags"]), setup) if first else ""
 
 
 def _with_baseline(config: Config, baseline: str | None) -> Config:
@@ -92,16 +122,8 @@ def _with_baseline(config: Config, baseline: str | None) -> Config:
 
 
 def _settled(config: Config) -> dict[str, Any]:
-    kept = {key: value for key, value in storable(config).items() if key not in _FREE_KEYS}
-    return dict(_flattened(json.loads(json.dumps(kept | {"pipeline": Path(config.pipeline).stem}))))
-
-
-def _flattened(given: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for name, value in given.items():
-        if isinstance(value, dict) and value:
-            yield from _flattened(value, f"{prefix}{name}.")
-        else:
-            yield f"{prefix}{name}", value
+    stored = json.loads(json.dumps(storable(config) | {"pipeline": Path(config.pipeline).stem}))
+    return {key: at for key, at in flattened(stored) if {key, key.partition(".")[0]}.isdisjoint(_FREE_KEYS)}
 
 
 def _changes(then: Mapping[str, Any], now: Mapping[str, Any]) -> str:

@@ -2,24 +2,25 @@
 
 import contextlib
 import traceback
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from xrt.config.flags import load_flag_sets
-from xrt.config.schema import AcceptConfig, Config, ScalingConfig
+from xrt.config.schema import AbConfig, AcceptConfig, Config, ScalingConfig
 from xrt.config.shipped import named_pipelines
+from xrt.config.sides import Setting
 from xrt.errors import InputError, StoreError
 from xrt.harness.sandbox import Sandboxes
 from xrt.harness.user_code import with_users_traceback
 from xrt.orchestrator import callers_code, resumption
 from xrt.orchestrator.destination import choose_destination
-from xrt.orchestrator.drilling import check_drill
-from xrt.orchestrator.gangs import Gangs
+from xrt.orchestrator.gangs import Gangs, Planners, first_cases
 from xrt.orchestrator.judging import check_acceptance
 from xrt.orchestrator.pipelines import Pipeline, find_pipeline, loaded_pipeline, refuse_shadows
-from xrt.orchestrator.planning.dry_run import cases_ahead
 from xrt.orchestrator.planning.planner import Planner, known_shape
 from xrt.orchestrator.progress import Progress
+from xrt.orchestrator.rounds import Rounds
 from xrt.orchestrator.workflow import Workflow
 from xrt.pod import rollcall
 from xrt.pod.errors import PodError
@@ -28,6 +29,7 @@ from xrt.results.layout import keys_of
 from xrt.results.run import Run, holds_run, load_run
 from xrt.results.store import RunStore
 from xrt.results.tables import Finding
+from xrt.runtime.child import confirm_runs_xrt
 from xrt.wording import plural
 
 
@@ -35,9 +37,9 @@ def resume_run(path: str, overrides: Sequence[str], progress: Progress) -> Run:
     # In a job, a relative path means what it meant as `out`.
     run = load_run(path if holds_run(path) else choose_destination(path, lambda notice: None))
     try:
-        config = resumption.config_of(run, overrides)
-        with callers_code.carrying(config.stages, {}):
-            return run_config(config, progress)
+        config, sides = resumption.to_resume(run, overrides)
+        with callers_code.carrying([config.stages, *(at.config.stages for at in sides.values())], {}):
+            return run_config(config, sides, progress)
     except InputError as error:
         if str(error).startswith(("stages.", "pipeline:", "pod.flags")) and run._started_in != str(
             Path.cwd()
@@ -46,24 +48,29 @@ def resume_run(path: str, overrides: Sequence[str], progress: Progress) -> Run:
         raise
 
 
-def run_config(config: Config, progress: Progress) -> Run:
-    """Raises InputError for bad input. Any other failure ends in an `incomplete` run that says why."""
+def run_config(config: Config, sides: Mapping[str, Setting], progress: Progress) -> Run:
+    """Raises InputError for bad input. Any other failure ends in an `incomplete` run that says why.
+
+    For `xrt ab` there are two `sides`, and `config` is that of the first.
+    """
     location = choose_destination(config.out, progress.say)
     earlier = load_run(location) if config.resume and holds_run(location) else None
     if earlier:
-        resumption.refuse_changes(earlier, config)
-        if not resumption.has_work_left(earlier):
+        resumption.refuse_changes(earlier, config, sides)
+        if not resumption.has_work_left(earlier, config):
             progress.say(f"{earlier.out} is finished, so nothing is run.")
             return earlier
     refuse_shadows(path := find_pipeline(config.pipeline))
-    with contextlib.closing(Sandboxes(config.timeouts.case)) as sandboxes, loaded_pipeline(path) as pipeline:
-        return _run(Planner(config, sandboxes), pipeline, location, earlier, progress)
-
-
-def _run(planner: Planner, pipeline: Pipeline, location: str, earlier: Run | None, progress: Progress) -> Run:
-    target = _checked_target(planner, pipeline, earlier)
-    _check_unused_keys(planner.config, pipeline.path, progress)
-    with _open(location, planner.config, earlier) as store:
+    configs: dict[str | None, Config] = {side: at.config for side, at in sides.items()} or {None: config}
+    with contextlib.ExitStack() as stack:
+        pipeline = stack.enter_context(loaded_pipeline(path))
+        planners = {
+            side: Planner(own, stack.enter_context(contextlib.closing(Sandboxes.of(own))))
+            for side, own in configs.items()
+        }
+        target = _checked_target(config, planners, pipeline, earlier)
+        _check_unused_keys(config, pipeline.path, bool(sides), progress)
+        store = stack.enter_context(_open(location, resumption.description(config, sides), earlier))
         progress.say(f"Pod: {target.description}")
         progress.say(f"Results: {store.location}")
         if store.is_resumed:
@@ -71,10 +78,13 @@ def _run(planner: Planner, pipeline: Pipeline, location: str, earlier: Run | Non
         # The outcome is stored before any clean-up, for which `ray job stop` leaves no time.
         with (
             contextlib.suppress(KeyboardInterrupt),
-            Gangs(planner, pipeline, target, store, progress) as gangs,
+            Gangs(planners, pipeline, target, store, progress) as gangs,
         ):
             try:
-                _drive(pipeline, Workflow(planner, gangs, store, progress), store)
+                if sides:
+                    store.finish(Rounds(planners, pipeline, gangs, store, progress).run())
+                else:
+                    _drive(pipeline, Workflow(planners[None], gangs, store, progress), store)
                 gangs.finish()
             except InputError as error:
                 if not store.cases and not store.is_resumed:
@@ -87,22 +97,29 @@ def _run(planner: Planner, pipeline: Pipeline, location: str, earlier: Run | Non
         return store.load()
 
 
-def _checked_target(planner: Planner, pipeline: Pipeline, earlier: Run | None) -> Target:
+def _checked_target(config: Config, planners: Planners, pipeline: Pipeline, earlier: Run | None) -> Target:
     """Finds every mistake that can be found without a pod."""
-    config = planner.config
-    load_flag_sets(config.pod.flags)
-    check_acceptance(planner)
+    for planner in planners.values():
+        load_flag_sets(planner.config.pod.flags)
+        check_acceptance(planner)
     target = resumption.target_like(earlier, resolve(config.pod)) if earlier else resolve(config.pod)
+    for planner in planners.values() if target.pod.kind == "local" else ():
+        confirm_runs_xrt(planner.sandboxes.interpreter, config.timeouts.startup)
     shape = known_shape(target.pod, target.pod.slice_shape(), target.pod.hosts)
-    check_drill(config.drill, planner.configured, shape.hosts if shape else target.pod.hosts, shape)
-    cases = cases_ahead(planner, pipeline, shape)
+    cases = first_cases(planners, pipeline, shape, shape.hosts if shape else target.pod.hosts)
     if earlier:
         resumption.refuse_changed_cases(earlier.out, set(keys_of(earlier.cases)), cases)
     return target
 
 
-def _check_unused_keys(config: Config, path: Path, progress: Progress) -> None:
-    if (name := path.stem) not in named_pipelines() or path != named_pipelines()[name]:
+def _check_unused_keys(config: Config, path: Path, has_sides: bool, progress: Progress) -> None:
+    name = path.stem
+    is_shipped = path == named_pipelines().get(name)
+    if has_sides and not (is_shipped and name in ("bench", "scaling")):
+        progress.say(f"`xrt ab` runs the cases that the pipeline {name} plans, and not its own gates.")
+    if not has_sides and config.ab != AbConfig():
+        progress.say("Only `xrt ab` uses the keys of `ab`.")
+    if not is_shipped:
         return
     if name != "accept" and (config.accept.floors or config.accept.baseline):
         raise InputError(
@@ -117,11 +134,12 @@ def _check_unused_keys(config: Config, path: Path, progress: Progress) -> None:
         progress.say(f"The pipeline {name} does not use `accept`; set pipeline=accept to judge the timings.")
 
 
-def _open(location: str, config: Config, earlier: Run | None) -> RunStore:
-    if earlier:
-        return RunStore.reopen(location)
-    facts = {"versions": rollcall.versions(), "working_directory": str(Path.cwd())}
-    return RunStore.create(location, config=resumption.storable(config), **facts)
+def _open(location: str, described: Mapping[str, Any], earlier: Run | None) -> RunStore:
+    if not earlier:
+        facts = {"versions": rollcall.versions(), "working_directory": str(Path.cwd())}
+        return RunStore.create(location, **described, **facts)
+    # The budget that a run of `xrt ab` was last given is the one that it has used up.
+    return RunStore.reopen(location, **described if earlier.sides else {})
 
 
 def _drive(pipeline: Pipeline, flow: Workflow, store: RunStore) -> None:

@@ -9,21 +9,24 @@ from typing import Any
 import ray
 from ray.exceptions import ActorDiedError, ActorUnavailableError, OutOfMemoryError, RayError, RayTaskError
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+from ray.util.tpu import get_tpu_coordinator_env_vars
 
-from xrt.config.schema import Timeouts
+from xrt.config.schema import PodConfig, Timeouts
 from xrt.harness.user_code import UserError
-from xrt.pod import probes
+from xrt.pod import host_environment, probes
 from xrt.pod.blame import blame
 from xrt.pod.deadline import Deadline
 from xrt.pod.errors import GangError
 from xrt.pod.evidence import KILLED, Evidence, Failure
 from xrt.pod.heartbeats import BEAT_SECONDS, Heartbeats, collect, on_node
-from xrt.pod.host import WATCH_GROUP, Host
+from xrt.pod.host import Host
 from xrt.pod.probes import HostLogs, HostProcess, Sight
 from xrt.pod.pulse import Pulse
-from xrt.pod.reservation import Reservation
+from xrt.pod.relay import Relay
+from xrt.pod.reservation import Reservation, Seat
 from xrt.pod.slice_logs import SliceLogs, Worker
 from xrt.pod.watchdog import Alarm, Watchdog
+from xrt.pod.worker import WATCH_GROUP
 from xrt.runtime.crashes import crash_cause
 from xrt.topology.wiring import Site
 
@@ -52,23 +55,22 @@ class _Call:
 
 
 class Actors:
-    def __init__(
-        self, reservation: Reservation, variables: Sequence[Mapping[str, str]], timeouts: Timeouts
-    ) -> None:
+    def __init__(self, reservation: Reservation, pod: PodConfig, timeouts: Timeouts) -> None:
         self._reservation, self._seats, self._timeouts = reservation, reservation.seats, timeouts
         self._is_tpu = reservation.platform == "tpu"
         self.names = {seat.host: str(seat) for seat in self._seats}
         self.identities: dict[int, HostProcess] = {}  # Known once the hosts have answered the roll call.
         self.sites: Sequence[Site] = ()  # Known once they have joined.
         resources = {name: amount for name, amount in reservation.bundle.items() if name != "CPU"}
-        actor_class = ray.remote(concurrency_groups={WATCH_GROUP: 1})(Host)  # type: ignore[call-overload]
+        kind, *more = (Relay, pod.python) if pod.python else (Host,)
+        actor_class = ray.remote(concurrency_groups={WATCH_GROUP: 1})(kind)  # type: ignore[call-overload]
         self.handles = [
             actor_class.options(
                 num_cpus=0,
                 resources=resources,
-                runtime_env={"env_vars": dict(variables[seat.host])},
+                runtime_env={"env_vars": _variables(reservation, pod, seat)},
                 scheduling_strategy=PlacementGroupSchedulingStrategy(reservation.group, seat.bundle),
-            ).remote(seat.host, slices=self._seats[-1].slice + 1)
+            ).remote(seat.host, self._seats[-1].slice + 1, *more)
             for seat in self._seats
         ]
         self._heartbeats = Heartbeats(self._seats, self.handles, self.identities)
@@ -231,6 +233,13 @@ class Actors:
         gone = self._reservation.gone
         pending = {on_node(self._seats[at], probe, self.identities[at]): at for at in hosts if at not in gone}
         return collect(pending, _INQUEST_SECONDS) if pending else {}
+
+
+def _variables(reservation: Reservation, pod: PodConfig, seat: Seat) -> dict[str, str]:
+    variables = host_environment.for_actor(reservation.platform, pod.env)
+    if pod.slices > 1:
+        variables |= get_tpu_coordinator_env_vars(reservation.seats[0].node.address, pod.slices, seat.slice)
+    return variables
 
 
 def _logs_among(answers: Mapping[int, Any]) -> dict[int, HostLogs]:

@@ -151,6 +151,10 @@ def embedded_ray() -> Iterator[EmbeddedRay]:
         "RAY_AUTH_MODE": "token",
         "RAY_AUTH_TOKEN": token,  # Otherwise Ray writes one into the user's home.
         "RAY_USAGE_STATS_ENABLED": "0",
+        # Ray takes these from a node's CPUs, and the head has none. Its hosts would start one at a time,
+        # and each look at a host's process would start a new worker.
+        "RAY_worker_maximum_startup_concurrency": str(len(os.sched_getaffinity(0))),
+        "RAY_num_workers_soft_limit": "2",
         # Inside a Ray job, these belong to the other cluster.
         "RAY_ADDRESS": None,
         "RAY_JOB_CONFIG_JSON_ENV_VAR": None,

@@ -6,15 +6,16 @@ from functools import cached_property
 from typing import Any
 
 import ray
-from ray.util.tpu import get_tpu_coordinator_env_vars
 
 from xrt.config import premapping
 from xrt.config.flags import load_flag_sets
 from xrt.config.schema import Config, DrillConfig
+from xrt.errors import InputError
 from xrt.harness import carried
 from xrt.harness.arrays import Block, Layout
 from xrt.harness.case import Case
-from xrt.pod import chips, clocks, host_environment, rollcall
+from xrt.harness.user_code import UserError
+from xrt.pod import chips, clocks, rollcall
 from xrt.pod.actors import Actors
 from xrt.pod.deadline import Deadline
 from xrt.pod.errors import PodError
@@ -23,12 +24,13 @@ from xrt.pod.host import Roster
 from xrt.pod.machine import Room
 from xrt.pod.probes import HostProcess
 from xrt.pod.pulse import Pulse
-from xrt.pod.reservation import Reservation, Seat
+from xrt.pod.reservation import Reservation
 from xrt.results.tables import Finding
 from xrt.runtime.shardings import Index
 from xrt.runtime.startup import Backend, Membership
 from xrt.topology.subsets import PodShape
 from xrt.topology.wiring import Site, Wiring
+from xrt.wording import first_line
 
 _LEAVE_SECONDS = 30
 _CHIPS_SECONDS = 30
@@ -42,12 +44,14 @@ class Gang:
     Until it joins it holds no chips, and can launch processes that do.
     """
 
-    def __init__(self, reservation: Reservation, config: Config, attempt: int) -> None:
-        self._reservation, self._config, self._attempt = reservation, config, attempt
+    def __init__(
+        self, reservation: Reservation, config: Config, attempt: int, side: str | None = None
+    ) -> None:
+        self._reservation, self._config, self._attempt, self._side = reservation, config, attempt, side
         self.seats = reservation.seats
         self.platform = reservation.platform
         self._process_ids = config.pod.process_ids_for(len(self.seats))
-        self.actors = Actors(reservation, [self._variables(seat) for seat in self.seats], config.timeouts)
+        self.actors = Actors(reservation, config.pod, config.timeouts)
         self._answers: dict[int, dict[str, Any]] = {}
         self._backends: dict[int, Backend] = {}
         self.rooms: dict[int, Room] = {}
@@ -61,7 +65,12 @@ class Gang:
     def roll_call(self) -> None:
         """Every host has finished its imports before any waits for another."""
         sets = load_flag_sets(self._config.pod.flags)
-        self._answers = self.actors.call_all("roll_call", sets, doing="while starting", limit=self._startup)
+        try:
+            self._answers = self.actors.call_all(
+                "roll_call", sets, doing="while starting", limit=self._startup
+            )
+        except UserError as error:
+            raise InputError(f"pod.python: {first_line(error)}") from None
         setups = {host: answer["versions"] | answer["flags"] for host, answer in self._answers.items()}
         if findings := rollcall.mismatches(
             setups, rollcall.versions() | rollcall.flags(sets), self.actors.names
@@ -205,6 +214,7 @@ class Gang:
                 "numa": self.rooms[seat.host].numa if self.rooms else None,
                 "clock_offset_seconds": self.clocks[seat.host].seconds,
                 "clock_error_seconds": self.clocks[seat.host].error_seconds,
+                "side": self._side,
             }
             for seat in self.seats
         ]
@@ -238,7 +248,7 @@ class Gang:
     def deliver(self, name: str, pieces: Mapping[Index, Block], wanted: Mapping[int, set[Index]]) -> None:
         stored = {part: ray.put(piece) for part, piece in pieces.items()}  # Once, however many want it.
         shares = {host: {part: stored[part] for part in wanted[host] & stored.keys()} for host in wanted}
-        arguments = {host: (name, share) for host, share in shares.items() if share}
+        arguments = {host: (name, list(share), *share.values()) for host, share in shares.items() if share}
         self.actors.call("receive", arguments, f"while receiving {name}")
 
     def kept_parts(self, hosts: Sequence[int], name: str) -> dict[Index, int]:
@@ -278,12 +288,6 @@ class Gang:
     def await_end(self) -> list[int]:
         """After `kill`. Returns the hosts whose processes would not end."""
         return self.actors.await_end()
-
-    def _variables(self, seat: Seat) -> dict[str, str]:
-        variables = host_environment.EVERYWHERE | (host_environment.ON_CPU if self.platform == "cpu" else {})
-        if (slices := self._config.pod.slices) > 1:
-            variables |= get_tpu_coordinator_env_vars(self.seats[0].node.address, slices, seat.slice)
-        return variables
 
     def _wanted_devices(self) -> int | None:
         if self.platform == "cpu":

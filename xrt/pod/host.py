@@ -33,6 +33,7 @@ from xrt.pod.evidence import Failure
 from xrt.pod.gathering import Report
 from xrt.pod.pulse import Pulse, Vitals
 from xrt.pod.supervisor import Supervised
+from xrt.pod.worker import WATCH_GROUP, RayWorker
 from xrt.results.layout import CaseKey, files_folder
 from xrt.results.tables import make_table, to_ipc
 from xrt.runtime import startup, tpu_logs
@@ -43,9 +44,6 @@ from xrt.runtime.shardings import Index, slices
 from xrt.stages import KINDS, run_case
 from xrt.topology.group import Group
 from xrt.topology.wiring import Wiring
-
-# Methods in this group answer while the host is busy with a case.
-WATCH_GROUP = "watch"
 
 
 @dataclass(frozen=True)
@@ -63,10 +61,10 @@ class Roster:
 
 
 class Host:
-    def __init__(self, host: int, slices: int) -> None:
+    def __init__(self, host: int, slices: int, worker: RayWorker | None = None) -> None:
         # Ray dumps only the thread that crashed, and the compiler's threads have no Python stack.
         faulthandler.enable(2, all_threads=True)
-        self._host = host
+        self._host, self._worker = host, worker or RayWorker.here()
         self._inputs: dict[str, LocalParts] = {}  # Of the next case.
         self._kept: Mapping[str, Any] = {}  # By the last call, if the next is of the same case.
         self._last_case: CaseKey | None = None
@@ -104,7 +102,7 @@ class Host:
             "pid": os.getpid(),
             "started": psutil.Process().create_time(),
             "tpu_chips": ray.util.tpu.get_num_tpu_chips_on_node(),
-            "log": unstable.error_log(),
+            "log": self._worker.log,
             "memory_bytes": machine.memory_bytes(),
         }
 
@@ -165,9 +163,9 @@ class Host:
         self._inputs = {name: LocalParts.blank(at, group) for name, at in layouts.items()}
         return {name: set(local.parts) for name, local in self._inputs.items()}
 
-    def receive(self, name: str, pieces: Mapping[Index, Any]) -> None:
-        for part, piece in pieces.items():
-            self._inputs[name].receive(part, ray.get(piece))
+    def receive(self, name: str, parts: Sequence[Index], *pieces: Block) -> None:
+        for part, piece in zip(parts, pieces, strict=True):
+            self._inputs[name].receive(part, piece)
 
     def kept_parts(self, name: str) -> list[Index]:
         return list(self._kept[name])
@@ -227,8 +225,7 @@ class Host:
             unstable.wait_for_chips()
 
     def launch(self, launch: Launch, drivers_folder: str, cpu_devices: int | None) -> None:
-        """In a job, this process stands in the host's own copy of the working directory."""
-        is_shared = not ray.get_runtime_context().runtime_env.working_dir() and Path(drivers_folder).is_dir()
+        is_shared = not self._worker.has_working_dir and Path(drivers_folder).is_dir()
         variables = host_environment.as_by_hand(self._flag_sets, cpu_devices)
         self._launched = Supervised(launch, variables, drivers_folder if is_shared else str(Path.cwd()))
 

@@ -30,7 +30,14 @@ ON_CPU = {"GLIBC_TUNABLES": ":".join(f"glibc.malloc.{name}={value}" for name, va
 _OF_A_RAY_WORKER = ("RAY_JOB_ID", "RAY_RAYLET_PID", "SPT_NOENV", *EVERYWHERE)
 
 
-def _as_started() -> dict[str, str]:
+def for_actor(platform: str, env: Mapping[str, str]) -> dict[str, str]:
+    variables = EVERYWHERE | (ON_CPU if platform == "cpu" else {}) | dict(env)
+    if "PYTHONPATH" in env:  # Ray fills in the host's own, on which xrt itself may be.
+        variables["PYTHONPATH"] += os.pathsep + "${PYTHONPATH}"
+    return variables
+
+
+def as_started() -> dict[str, str]:
     """The node's and the job's variables. Ray and JAX have since set more here, such as OMP_NUM_THREADS."""
     # Some are gone on purpose, and glibc splits its own in place into what look like several.
     variables = {name: value for name, value in psutil.Process().environ().items() if name in os.environ}
@@ -39,13 +46,13 @@ def _as_started() -> dict[str, str]:
 
 def apply(flag_sets: Mapping[str, str]) -> None:
     """The sets yield to the user's environment, but not to the flags that JAX added as it was imported."""
-    asked = merged(flag_sets, _as_started())
+    asked = merged(flag_sets, as_started())
     os.environ.update(merged({name: os.environ.get(name, "") for name in asked}, own=asked))
 
 
 def as_by_hand(flag_sets: Mapping[str, str], cpu_devices: int | None) -> dict[str, str]:
-    variables = _as_started()
-    for name in (*_OF_A_RAY_WORKER, *(ON_CPU if cpu_devices else ())):
+    variables = as_started()
+    for name in (*_OF_A_RAY_WORKER, *(at for at in ON_CPU if variables.get(at) == ON_CPU[at])):
         variables.pop(name, None)
     if cpu_devices:
         variables |= {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(cpu_devices)}

@@ -1,6 +1,5 @@
 """What each host runs, and which host is the odd one."""
 
-import hashlib
 import os
 import platform
 import statistics
@@ -10,11 +9,12 @@ from importlib import metadata
 from typing import Any
 
 from xrt.config.flags import merged
-from xrt.config.shipped import PACKAGE
+from xrt.config.shipped import code_digest
 from xrt.errors import InputError
 from xrt.pod.errors import PodError
 from xrt.redaction import shown_variables
 from xrt.results.tables import Finding
+from xrt.runtime.interpreter import is_installed_libtpu
 from xrt.runtime.startup import Backend
 from xrt.version import VERSION
 from xrt.wording import numbered
@@ -39,27 +39,17 @@ _FLAGS = (
 
 def versions() -> dict[str, str]:
     installed = {name: at.version for name in _PACKAGES for at in [*metadata.distributions(name=name)][:1]}
-    return {"python": platform.python_version(), **installed, "xrt": VERSION, CODE: _code_digest()}
+    return {"python": platform.python_version(), **installed, "xrt": VERSION, CODE: code_digest()}
 
 
 def flags(sets: Mapping[str, str]) -> dict[str, str]:
     """This process's own, merged with the flag sets, and with no secret in them."""
     variables = {**os.environ, **merged(sets, os.environ)}
-    # JAX sets this to the installed libtpu, whose version is compared, and whose folder may differ by host.
-    if variables.get("TPU_LIBRARY_PATH", "").endswith("-packages/libtpu/libtpu.so"):
+    # The version of the installed libtpu is compared, and its folder may differ by host.
+    if is_installed_libtpu(variables.get("TPU_LIBRARY_PATH", "")):
         del variables["TPU_LIBRARY_PATH"]
     given = {name: value for name in (*_FLAGS, *sets) if (value := " ".join(variables.get(name, "").split()))}
     return shown_variables(given)
-
-
-def _code_digest() -> str:
-    """Equal for a checkout and a wheel of the same source, so the wheel's pipelines are left out."""
-    digest = hashlib.sha256()
-    for path in sorted(PACKAGE.rglob("*.py")):
-        name = path.relative_to(PACKAGE)
-        if name.parts[0] != "pipelines":
-            digest.update(name.as_posix().encode() + b"\0" + path.read_bytes() + b"\0")
-    return digest.hexdigest()[:12]
 
 
 def mismatches(

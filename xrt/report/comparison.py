@@ -9,20 +9,32 @@ from rich.console import Console
 from rich.padding import Padding
 from rich.text import Text
 
+from xrt.analysis.comparison.verdict import STATUSES
+from xrt.analysis.comparison.wording import headline
 from xrt.report import text
-from xrt.report.comparison_sections import NUMERIC, Section, headline, preface, sections
+from xrt.report.comparison_sections import NUMERIC, Section, advice, preface, sections
 
-_STYLES = {"regression": "bold red", "undecided": "bold yellow", "no_regression": "bold green"}
 # Words, and punctuation that means nothing inside a line. Names like a.com, @me and #1 would become links.
 _PLAIN = re.compile(r"\(?[A-Za-z0-9]+(?:(?:[_=/-]|\.(?=\d))[A-Za-z0-9]+)*%?\)?[,.:;]?|->")
 _LIST_NUMBER = re.compile(r"\d+[.)]")
 
 
 def print_comparison(found: dict[str, Any], console: Console) -> None:
+    print_verdict(found, console)
+    print_details(found, console)
+
+
+def print_verdict(found: dict[str, Any], console: Console) -> None:
     verdict, why = headline(found)
-    console.print(Text.assemble((verdict, _STYLES[found["verdict"]]), ": ", _one_line(why)))
-    for line in preface(found):
-        console.print(_one_line(line), soft_wrap=line.startswith(("BASE:", "NEW:")))
+    colour = (
+        "yellow" if found["verdict"] == "inconclusive" else text.STATUS_STYLES[STATUSES[found["verdict"]]]
+    )
+    console.print(Text.assemble((verdict, f"bold {colour}"), ": ", _one_line(why)))
+    for at, line in enumerate(preface(found)):
+        console.print(_one_line(line), soft_wrap=at < 2)  # The first two have paths.
+
+
+def print_details(found: dict[str, Any], console: Console) -> None:
     for section in sections(found):
         console.print()
         console.print(section.title, style="bold")
@@ -35,6 +47,10 @@ def print_comparison(found: dict[str, Any], console: Console) -> None:
             console.print(Padding.indent(_one_line(line), 2))
         if section.left_out:
             console.print(f"... and {section.left_out} more; --json has them all")
+    if advised := advice(found):
+        console.print(f"\n{advised[0]}")
+        if advised[1]:
+            console.print(f"  {_one_line(advised[1])}", soft_wrap=True)
 
 
 def as_markdown(found: dict[str, Any]) -> str:
@@ -44,6 +60,8 @@ def as_markdown(found: dict[str, Any]) -> str:
         blocks += [f"### {section.title}", "\n".join(_body(section))]
         if section.left_out:
             blocks.append(f"... and {section.left_out} more; `--json` has them all")
+    if advised := advice(found):
+        blocks += [advised[0], *([_code(_one_line(advised[1]))] if advised[1] else [])]
     return "\n\n".join(blocks)
 
 

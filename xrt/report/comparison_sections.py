@@ -1,27 +1,30 @@
 """What a comparison says, in plain text, before it takes the terminal's form or Markdown's."""
 
-import statistics
+import shlex
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from xrt.analysis.comparison import is_slower
+from xrt.analysis.comparison import cases as case_lists
+from xrt.analysis.comparison.results import is_regression
+from xrt.analysis.comparison.wording import slow_hosts
 from xrt.report import text
-from xrt.wording import plural
+from xrt.wording import percent, plural
 
 Row = dict[str, Any]
 Namer = Callable[[Row], str]
-NUMERIC = ("BASE", "NEW", "ratio", "interval")
-_VERDICTS = {"regression": "REGRESSION", "undecided": "UNDECIDED", "no_regression": "NO REGRESSION"}
+NUMERIC = ("BASE", "NEW", "A", "B", "ratio", "interval")
+ON_CPU = "These hosts ran on CPU: the timings say nothing about TPU hardware."
 _GATING = {"newly_failing": "Newly failing", "unjudged": "Could not be judged"}
 _OTHERS = {
-    "still_failing": "Failing in both",
+    "still_failing": "Failing on both sides",
     "newly_passing": "Newly passing",
     "run_by_neither": "Run by neither",
-    "only_in_base": "Only in BASE",
-    "only_in_new": "Only in NEW",
+    "only_in_base": "Only in {}",
+    "only_in_new": "Only in {1}",
 }
+_RUNS_NAMED = 3
 _MOST_ROWS = 20
 _MOST_CHARACTERS = 300
 
@@ -37,82 +40,100 @@ class Section:
     left_out: int = 0
 
 
-def headline(found: Row) -> tuple[str, str]:
-    reasons = "; ".join([*found["regressions"], *found["gaps"]])
-    compared = f"{plural(len(found['timings']), 'timing')} of {plural(found['cases_in_common'], 'case')}"
-    return _VERDICTS[found["verdict"]], reasons or f"compared {compared}{_caveats(found)}"
-
-
-def _caveats(found: Row) -> str:
-    counts = {
-        "only in BASE": len(found["only_in_base"]),
-        "failing in both": len(found["still_failing"]),
-        f"too noisy to show {_percent(found['threshold'])}": len(_noisy(found)),
-    }
-    return "".join(f"; {count} {what}" for what, count in counts.items() if count)
-
-
 def preface(found: Row) -> Iterator[str]:
-    for side in ("base", "new"):
-        yield f"{side.upper()}: {found[side]['out']} ({found[side]['status']})"
-    if found["base"]["out"] == found["new"]["out"]:
+    base, new = found["base"], found["new"]
+    yield from (f"{side['name']}: {_described(side)}" for side in (base, new))
+    if base["given"] is not None:
+        yield f"{plural(found['rounds'], 'round')} of fresh processes for each side, in alternating order."
+    elif base["runs"] == new["runs"]:
         yield "BASE and NEW are the same run."
-    if "cpu" in (found["base"]["platform"], found["new"]["platform"]):
-        yield "These hosts ran on CPU: the timings say nothing about TPU hardware."
-    if overall := found["overall"]:
-        yield (
-            f"Overall, NEW takes {overall['ratio']:.2f} times as long ({_interval(overall)}). "
-            f"The threshold is {_percent(found['threshold'])}."
+    if any(run["platform"] == "cpu" for run in base["runs"]):
+        yield ON_CPU
+
+
+def _described(side: Row) -> str:
+    if side["given"] is not None:
+        return " ".join(side["given"]) or "the config as it is"
+    named = ", ".join(f"{run['out']} ({run['status']})" for run in side["runs"][-_RUNS_NAMED:])
+    return named + (f", and {len(earlier)} earlier" if (earlier := side["runs"][:-_RUNS_NAMED]) else "")
+
+
+def advice(found: Row) -> tuple[str, str | None] | None:
+    """What would settle the inconclusive timings: a sentence, and the command that it leads up to."""
+    if not any(row["verdict"] == "inconclusive" for row in found["timings"]) or found["regressions"]:
+        return None
+    if found["base"]["given"] is not None:
+        more = f"xrt resume {shlex.quote(found['base']['runs'][0]['out'])} ab.budget={2 * found['budget']:g}"
+        return "More rounds may settle the inconclusive timings:", more
+    drift = "Drift between runs could explain the inconclusive timings."
+    if not found["to_settle"]:
+        return (
+            f"{drift} The sides differ in hardware, so store five runs of each and compare the two folders.",
+            None,
         )
-    if noisy := _noisy(found):
-        usual = statistics.median(noisy)
-        yield (
-            f"Noise could hide a slowdown of that size in {len(noisy)} of "
-            f"{plural(len(found['timings']), 'timing')}. To show, it would take about {_percent(usual, 0)} "
-            f"in one of them, or {_percent(overall['detectable'], 0)} overall."
-        )
+    return f"{drift} To settle them, run both settings in turns:", found["to_settle"]
 
 
-def _noisy(found: Row) -> list[float]:
-    """The least slowdown that would show, for each timing in which it is above the threshold."""
-    least = (max(at["detectable"], (at["slowest"] or at)["detectable"]) for at in found["timings"])
-    return [share for share in least if share > found["threshold"]]
-
-
-def sections(found: Row) -> Iterator[Section]:
+def sections(found: Row, most_rows: int = _MOST_ROWS) -> Iterator[Section]:
     """What decides the verdict comes first."""
-    name = _namer(found)
-    groups = defaultdict(list)
+    name, sides, groups = namer(found), [found[side]["name"] for side in ("base", "new")], defaultdict(list)
     for timing in found["timings"]:
-        groups["slower" if is_slower(timing) else timing["verdict"]].append(timing)
+        groups[timing["verdict"]].append(timing)
+    titles = {
+        "inconclusive": "Inconclusive",
+        "faster": "Faster",
+        "same": f"The same within {percent(found['margin'])}",
+    }
     made = [
-        _timings("Slower", groups["slower"], name),
+        _timings("Slower", groups["slower"], name, sides, most_rows),
+        _changes("Changed outputs", list(filter(is_regression, found["changes"])), name, most_rows),
         *(_cases(title, found[key], name) for key, title in _GATING.items()),
+        _changes(
+            "Other differences in results",
+            [at for at in found["changes"] if not is_regression(at)],
+            name,
+            most_rows,
+        ),
         _differences(found["differences"]),
-        _timings("Faster", groups["faster"], name),
-        _timings("Within the threshold or the noise", groups["within_noise"] + groups["same"], name),
-        *(_cases(title, found[key], name) for key, title in _OTHERS.items()),
+        *(_timings(title, groups[verdict], name, sides, most_rows) for verdict, title in titles.items()),
+        *(_cases(title.format(*sides), found[key], name) for key, title in _OTHERS.items()),
     ]
     return (section for section in made if section.rows or section.lines)
 
 
-def _timings(title: str, timings: list[Row], name: Namer) -> Section:
-    def shown(timing: Row) -> Row:
-        is_of_one_unit = timing["verdict"] != "slower" and is_slower(timing)
-        view: Row = timing["slowest"] if is_of_one_unit else timing
-        return view | {"name": name(timing) + (f", slowest: {_unit(view)}" if is_of_one_unit else "")}
-
-    views = sorted(map(shown, timings), key=lambda view: view["ratio"], reverse=title != "Faster")
+def _timings(title: str, timings: list[Row], name: Namer, sides: Sequence[str], most_rows: int) -> Section:
+    ordered = sorted(timings, key=lambda timing: timing["ratio"], reverse=title != "Faster")
     rows = [
         [
-            view["name"],
-            *(text.format_seconds(view[side]) for side in ("base_seconds", "new_seconds")),
-            _number(view["ratio"]),
-            _interval(view),
+            ", ".join(filter(None, [name(timing), slow_hosts(timing)])),
+            *(text.format_seconds(timing[side]) for side in ("base_seconds", "new_seconds")),
+            _number(timing["ratio"]),
+            _interval(timing),
         ]
-        for view in views[:_MOST_ROWS]
+        for timing in ordered[:most_rows]
     ]
-    return Section(f"{title} ({len(views)})", ("case", *NUMERIC), rows, left_out=len(views) - len(rows))
+    headers = ("case", *sides, "ratio", "interval")
+    return Section(f"{title} ({len(timings)})", headers, rows, left_out=len(timings) - len(rows))
+
+
+def _changes(title: str, changes: list[Row], name: Namer, most_rows: int) -> Section:
+    """The first of each kind leads, so that a flood of one hides no other."""
+
+    def line(row: Row) -> str:
+        how = {"changed": "changed", "fixed": "now passes", "not compared": "was not compared"}
+        said = f"{row['what']} {row['name']} {how.get(row['change'], 'is ' + row['change'])}"
+        if row["detail"]:
+            said += f" {row['detail']}" if row["change"] == "changed" else f": {row['detail']}"
+        said += f"; {row['excuse']}" if row["excuse"] else ""
+        return _shortened(f"{name(row)}: {said}" if "stage" in row else said)
+
+    kinds = defaultdict(list)
+    for row in changes:
+        kinds[row["what"], row["change"]].append(row)
+    chosen = [own[0] for own in kinds.values()] + [row for own in kinds.values() for row in own[1:]]
+    shown = {id(row) for row in chosen[:most_rows]}
+    lines = [line(row) for row in changes if id(row) in shown]
+    return Section(f"{title} ({len(changes)})", lines=lines, left_out=len(changes) - len(lines))
 
 
 def _cases(title: str, cases: list[Row], name: Namer) -> Section:
@@ -125,8 +146,11 @@ def _cases(title: str, cases: list[Row], name: Namer) -> Section:
 
 
 def _differences(differences: list[Row]) -> Section:
-    lines = [f"{row['group']} {row['name']}: {_change(row)}" for row in differences]
-    return Section("Differences in set-up", lines=lines)
+    return Section("Differences in set-up", lines=list(map(difference, differences)))
+
+
+def difference(row: Row) -> str:
+    return f"{row['group']} {row['name']}: {_change(row)}"
 
 
 def _change(row: Row) -> str:
@@ -139,11 +163,11 @@ def _change(row: Row) -> str:
     return " -> ".join(_shortened(row[side] or "none") for side in ("base", "new"))
 
 
-def _namer(found: Row) -> Namer:
+def namer(found: Row) -> Namer:
     """A case's name has the parameters that tell it from the others of its stage."""
     stages: dict[str, dict[str, Row]] = defaultdict(dict)
-    for key in ("timings", *_GATING, *_OTHERS):
-        for row in found[key]:
+    for row in (row for key in ("timings", "changes", *case_lists.LISTS) for row in found[key]):
+        if "stage" in row:
             stages[row["stage"]][row["case_id"]] = row
     labels = {
         (stage, case_id): label
@@ -152,35 +176,41 @@ def _namer(found: Row) -> Namer:
     }
 
     def name(row: Row) -> str:
-        op, hops = row.get("op"), row.get("hops")
-        words = [
-            row["stage"],
-            op if op and not text.is_op_implied(op, row, row["is_link"]) else None,
-            labels[row["stage"], row["case_id"]],
-            row["fabric"] if row.get("is_link") else None,
-            plural(hops, "hop") if hops else None,
-            "(device)" if row.get("clock") == "device" else None,
-        ]
-        return " ".join(filter(None, words))
+        return timing_name(row, labels[row["stage"], row["case_id"]]) + _against(row, found)
 
     return name
 
 
-def _unit(view: Row) -> str:
-    own = f"host {view['host']} device {view['device']}"
-    return own if view["peer"] is None else f"host {view['peer_host']} device {view['peer']} to {own}"
+def timing_name(row: Row, label: str) -> str:
+    op, hops = row.get("op"), row.get("hops")
+    words = [
+        row["stage"],
+        op if op and not text.is_op_implied(op, row, row["is_link"]) else None,
+        label,
+        row["fabric"] if row.get("is_link") else None,
+        plural(hops, "hop") if hops else None,
+        "(device)" if row.get("clock") == "device" else None,
+    ]
+    return " ".join(filter(None, words))
 
 
-def _interval(view: Row) -> str:
-    return f"{_number(view['low'])} to {_number(view['high'])}"
+def _against(row: Row, found: Row) -> str:
+    """One case of B may stand against several of A."""
+    if "base_case_id" not in row:
+        return ""
+    rivals = {
+        at["base_case_id"]: at["base_params"] for at in found["timings"] if at["case_id"] == row["case_id"]
+    }
+    labels = dict(zip(rivals, text.case_labels(list(rivals.values()), row["traits"]), strict=True))
+    return f" against {labels[row['base_case_id']]}" if len(rivals) > 1 else ""
+
+
+def _interval(timing: Row) -> str:
+    return f"{_number(timing['low'])} to {_number(timing['high'])}" if timing["low"] else "not known"
 
 
 def _number(ratio: float) -> str:
     return f"{ratio:.2f}" if ratio < 99.5 else f"{ratio:.0f}" if ratio < 1e5 else f"{ratio:.0e}"
-
-
-def _percent(share: float, decimals: int = 4) -> str:
-    return f"{round(share * 100, decimals):g}%"
 
 
 def _shortened(words: str) -> str:

@@ -31,6 +31,7 @@ class PlainProgress:
             case["case_id"]: f"{case['stage']} {label}".strip()
             + (f" on {plural(case['hosts'], 'host')}" if case["scaling"] else "")
             + (f" (repeat {case['repeat']})" if case["repeat"] else "")
+            + (f" (side {case['side'].upper()}, round {case['round']})" if case["side"] else "")
             for case, label in zip(cases, labels, strict=True)
         }
 
@@ -41,9 +42,18 @@ class PlainProgress:
         pass
 
     def case_ended(self, case: Mapping[str, Any], done: int, planned: int) -> None:
+        if (case["round"] or 1) > 1 and case["status"] == "passed":
+            return
         name = self._names[case["case_id"]]
         how = f"; {case['reason']}" if case["status"] == "skipped" else f" in {case['wall_seconds']:.2f} s"
         self.say(f"[{done}/{planned}] {name}: {case['status']}{how}")
+
+    def round_ended(self, comparison: Mapping[str, Any], seconds: float, budget: float) -> None:
+        verdicts = [timing["verdict"] for timing in comparison["timings"]]
+        settled = (
+            f"{len(verdicts) - verdicts.count('inconclusive')} of {plural(len(verdicts), 'timing')} settled"
+        )
+        self.say(f"Round {comparison['rounds']}: {settled}, after {seconds:.0f} of {budget:g} s")
 
 
 class LiveProgress(PlainProgress):

@@ -34,6 +34,8 @@ COLUMNS = pa.schema(
         "share_of_ceiling": _REAL,
         **dict.fromkeys(["reason", "params"], _TEXT),
         "wait_seconds": _REAL,
+        "side": _TEXT,
+        "round": _WHOLE,
     }
 )
 

@@ -10,11 +10,14 @@ from rich.console import Console
 from rich.text import Text
 
 from xrt.analysis.checks import remarks, summarize_checks, unpassed_outputs
+from xrt.analysis.comparison import wording
+from xrt.analysis.comparison.verdict import compare_sides
 from xrt.analysis.digest import digest
 from xrt.analysis.published import Published, beside
 from xrt.analysis.scaling import scaling_points, size_fits
 from xrt.config.microbenchmarks.convert import notes
-from xrt.report import text
+from xrt.report import comparison, text
+from xrt.report.comparison_sections import ON_CPU
 from xrt.report.stage_tables import StageView, stage_views
 from xrt.results import communication
 from xrt.results.run import Run
@@ -22,7 +25,6 @@ from xrt.results.traits import described
 from xrt.wording import plural
 
 Row = dict[str, Any]
-ON_CPU = "These hosts ran on CPU: the timings say nothing about TPU hardware."
 _KNOWN_FAULT = "known_fault"
 _FINDINGS_SHOWN = 10
 
@@ -70,12 +72,13 @@ def summarize(run: Run) -> dict[str, Any]:
         "pod": run.pod,
         "devices": len(run.devices["device"].unique()),
         "attempts": max(run.hosts["attempt"].to_pylist(), default=0),
-        "findings": run.findings.to_pylist(),
+        "findings": sided_findings(run),
         "notes": [*run._notes, *notes(run.config.get("imported"))],
         "cases": cases,
         "scaling": scaling_points(swept),
         "fits": size_fits(swept),
         "ceilings": run.ceilings,
+        **({"comparison": compare_sides(run)} if run.sides else {}),
     }
 
 
@@ -91,6 +94,9 @@ def _finite(cell: Any) -> Any:
 
 
 def print_summary(run: Run, console: Console) -> None:
+    if run.sides:
+        _print_sides(run, console)
+        return
     summary = summarize(run)
     status = Text(run.status.upper(), f"bold {text.STATUS_STYLES[run.status]}")
     console.print(Text.assemble(status, ": ", tally(summary)), soft_wrap=True)
@@ -111,13 +117,35 @@ def print_summary(run: Run, console: Console) -> None:
         console.print(f"To go on: xrt resume {shlex.quote(run.out)}", soft_wrap=True)
 
 
+def _print_sides(run: Run, console: Console) -> None:
+    found, in_tables = compare_sides(run), (_KNOWN_FAULT, wording.SLOWER, wording.CHANGED_OUTPUT)
+    comparison.print_verdict(found, console)
+    for note in run._notes:
+        console.print(note, soft_wrap=True)
+    print_findings([at for at in sided_findings(run) if at["kind"] not in in_tables], console)
+    comparison.print_details(found, console)
+    console.print(f"\nResults: {run.out}", soft_wrap=True)
+    if not run.conclusion:
+        console.print(f"To go on: xrt resume {shlex.quote(run.out)}", soft_wrap=True)
+
+
+def sided_findings(run: Run) -> list[Row]:
+    """In a run of `xrt ab`, each says which side's processes it is of."""
+    sides = {row["attempt"]: row["side"] for row in run.hosts.to_pylist() if row["side"]}
+    rows: list[Row] = run.findings.to_pylist()
+    for row in rows:
+        if row["attempt"] in sides and row["kind"] not in (wording.SLOWER, wording.CHANGED_OUTPUT):
+            row["message"] = f"side {sides[row['attempt']].upper()}: {row['message']}"
+    return rows
+
+
 def caveats(run: Run, summary: Row) -> Iterator[str]:
     """What a reader must know before the figures."""
-    if run.drill:
+    if run.drill and not run.sides:  # A comparison says so itself.
         device, host = (run.config["drill"].get(name) for name in ("device", "host"))
         where = f"host {host or 0}" if device is None else f"device {device}"
         yield f"DRILL: this run had a `{run.drill}` fault planted on {where}."
-    if summary["attempts"] > 1:
+    if summary["attempts"] > 1 and not run.sides:
         yield f"It took {summary['attempts']} attempts. The findings of all of them are kept."
     if run.platform == "cpu":
         yield ON_CPU

@@ -19,6 +19,7 @@ from xrt.wording import plural, printable
 
 STATUS_STYLES = {"passed": "green", "failed": "red", "error": "red", "incomplete": "yellow"}
 _NAMED_IN_A_NOTE = 3
+_BESIDES = ("hosts", "repeat", "side", "round")  # What tells cases apart besides their parameters.
 _TEXT_WIDTH = 120
 _LITERAL: dict[str, Any] = {"markup": False, "highlight": False, "emoji": False}
 
@@ -73,7 +74,7 @@ def table(headers: Sequence[str], rows: Iterable[Sequence[Any]], numeric: Sequen
 
 def labels_of(cases: Sequence[Mapping[str, Any]], **replaced: object) -> list[str]:
     """Short names for the cases of one stage, as if they had those parameters, hosts or repeat."""
-    settings = [at["params"] | {"hosts": at["hosts"], "repeat": at.get("repeat")} | replaced for at in cases]
+    settings = [at["params"] | {name: at.get(name) for name in _BESIDES} | replaced for at in cases]
     return case_labels(settings, cases[0]["traits"]) if cases else []
 
 

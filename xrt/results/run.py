@@ -14,11 +14,11 @@ from xrt.results import layout
 from xrt.results.folder import Folder
 from xrt.results.locations import child, split, without_keys
 from xrt.results.parts import Batch, Part, reading
-from xrt.results.tables import FORMAT_VERSION
+from xrt.results.tables import FORMAT_VERSION, with_run_id
 
 _ROWS_A_BATCH = 2**18
 _REQUIRED = ("config", "versions")
-_SHAPE = dict.fromkeys([*_REQUIRED, "pod", "ceilings", "contents"], dict) | {
+_SHAPE = dict.fromkeys([*_REQUIRED, "pod", "ceilings", "contents", "sides"], dict) | {
     "platform": str,
     "conclusion": str,
     "notes": list,
@@ -46,20 +46,24 @@ class Run:
         self.platform: str | None = manifest.get("platform")
         self.ceilings: dict[str, Any] | None = manifest.get("ceilings")
         self.conclusion: str | None = manifest.get("conclusion")
-        self.drill: str | None = self.config.get("drill", {}).get("kind")
+        # Of `xrt ab`: each side's config, and the overrides that were `given` for it.
+        self.sides: dict[str, Any] = manifest.get("sides") or {}
+        configs = [side["config"] for side in self.sides.values()] or [self.config]
+        self.drill: str | None = next(filter(None, (at.get("drill", {}).get("kind") for at in configs)), None)
         self._notes: list[str] = manifest.get("notes") or []
-        self._id: str = manifest.get("id", "")
-        self._started: str | None = manifest.get("started")
+        self.id: str = manifest.get("id") or split(self.out)[1]
+        self.started: str | None = manifest.get("started")
         self._started_in: str | None = manifest.get("working_directory")
         self._contents: dict[str, Any] = manifest.get("contents") or {"cases": 0, "parts": []}
         self._case_parts = layout.list_parts(folder, "cases")
 
     @cached_property
     def status(self) -> str:
-        """Whatever run.json says, a run has not passed unless its stored cases have."""
+        """Whatever run.json says, a run has not passed unless its cases have. Of two sides, B counts."""
         if self._stated != "passed":
             return self._stated
-        held = {status for case in self._committed.values() for status in case["status"].to_pylist()}
+        rows = (row for case in self._committed.values() for row in case.to_pylist())
+        held = {row["status"] for row in rows if row.get("side") != "a"}
         return "failed" if "failed" in held else "incomplete" if "error" in held else "passed"
 
     @property
@@ -72,7 +76,9 @@ class Run:
         planned = self._read(layout.PLANNED)
         done = set(layout.keys_of(ended))
         waiting = pa.array([key not in done for key in layout.keys_of(planned)], pa.bool_())
-        return pa.concat_tables([ended, planned.filter(waiting)], promote_options="default")
+        return with_run_id(
+            pa.concat_tables([ended, planned.filter(waiting)], promote_options="default"), self.id
+        )
 
     @cached_property
     def hosts(self) -> pa.Table:
@@ -113,7 +119,7 @@ class Run:
         return (batch.select(columns).combine_chunks() for batch in self._timing_batches())
 
     def _read(self, table: str) -> pa.Table:
-        return layout.read_parts(self._folder, table, self._parts(table))
+        return with_run_id(layout.read_parts(self._folder, table, self._parts(table)), self.id)
 
     def _parts(self, table: str) -> list[str]:
         with reading(child(self.out, table)):

@@ -20,7 +20,7 @@ from xrt.results.folder import Folder
 from xrt.results.layout import CaseKey
 from xrt.results.opening import opening, refuse_taken
 from xrt.results.run import Run, read_run
-from xrt.results.tables import FORMAT_VERSION, Finding, make_table
+from xrt.results.tables import FORMAT_VERSION, Finding, make_table, with_run_id
 
 # Each driver numbers its parts apart, so that one which has yet to see its successor overwrites nothing.
 _PARTS_A_DRIVER = 10**7
@@ -73,7 +73,7 @@ class RunStore:
         return store
 
     @classmethod
-    def reopen(cls, location: str) -> Self:
+    def reopen(cls, location: str, **manifest: Any) -> Self:
         """Takes a stored run over, as it was left at any instant."""
         folder = Folder(location)
         with opening(folder):
@@ -81,6 +81,7 @@ class RunStore:
             with store._closed_on_error():
                 store._stake()
                 store._take_stock()
+                store.manifest.update(manifest)
         return store
 
     def __enter__(self) -> Self:
@@ -168,10 +169,10 @@ class RunStore:
         key, part = (case["stage"], case["case_id"]), self._next_part(layout.CASE_PREFIX)
         filled = {name: rows for name, rows in tables.items() if rows.num_rows}
         with self._writing():
-            layout.write_parts(self._folder, part, filled)
+            self._write_parts(part, filled)
         with self._writing():
             row = layout.committing(make_table("cases", [case], attempt=self.attempt), filled)
-            layout.write_parts(self._folder, part, {"cases": row})
+            self._write_parts(part, {"cases": row})
             replaced = self.cases.get(key) or self.to_redo.pop(key, None)
             held = self.to_redo if case["status"] == "pending" else self.cases
             held[key] = StoredCase(case["status"], part, frozenset([*filled, "cases"]), self.attempt)
@@ -214,7 +215,7 @@ class RunStore:
         for table in bare:
             self._folder.make(table)
         empty = {table: layout.FOLDER_SCHEMAS[table].empty_table() for table in bare}
-        layout.write_parts(self._folder, self._next_part(layout.RUN_PREFIX), empty)
+        self._write_parts(self._next_part(layout.RUN_PREFIX), empty)
 
     def _take_stock(self) -> None:
         folder, self.is_resumed = self._folder, True
@@ -247,8 +248,12 @@ class RunStore:
         if rows.num_rows:
             part = part or self._next_part(layout.RUN_PREFIX)
             with self._writing():
-                layout.write_parts(self._folder, part, {table: rows})
+                self._write_parts(part, {table: rows})
             self._run_parts[table].add(part)
+
+    def _write_parts(self, part: str, tables: Mapping[str, pa.Table]) -> None:
+        marked = {name: with_run_id(rows, self.manifest.get("id", "")) for name, rows in tables.items()}
+        layout.write_parts(self._folder, part, marked)
 
     def _write_manifest(self, facts: Mapping[str, Any]) -> None:
         self.manifest.update(facts)

@@ -14,7 +14,7 @@ _TEXT, _INT, _LONG, _REAL = pa.string(), pa.int32(), pa.int64(), pa.float64()
 
 
 def _schema(**columns: pa.DataType) -> pa.Schema:
-    return pa.schema({**columns, "attempt": _INT})
+    return pa.schema({**columns, "attempt": _INT, "run_id": _TEXT})
 
 
 SCHEMAS = {
@@ -33,6 +33,7 @@ SCHEMAS = {
         numa=_TEXT,
         clock_offset_seconds=_REAL,
         clock_error_seconds=_REAL,
+        side=_TEXT,
     ),
     "devices": _schema(host=_INT, device=_INT, jax_id=_LONG, kind=_TEXT, coords=pa.list_(_INT)),
     "cases": _schema(
@@ -50,6 +51,9 @@ SCHEMAS = {
         reason=_TEXT,
         ran=_TEXT,
         wall_seconds=_REAL,
+        side=_TEXT,
+        round=_INT,
+        sources_digest=_TEXT,
     ),
     "timings": _schema(
         case_id=_TEXT,
@@ -107,6 +111,7 @@ SCHEMAS = {
         sources=pa.list_(_TEXT),
         reference=_TEXT,
         fingerprint=pa.list_(_REAL),
+        fingerprint_noise=_REAL,
     ),
     "collectives": _schema(
         case_id=_TEXT,
@@ -136,7 +141,7 @@ _QUOTING = frozenset({"message", "reason", "detail", "ran"})
 ADDED_LATER = frozenset(
     {"digest", "clock_offset_seconds", "clock_error_seconds", "input_shapes"}
     | {"traits", "collective", "bus_factor", "dcn_factor", "outcome", "test_seconds"}
-    | {"wait_seconds", "premapped"}
+    | {"wait_seconds", "premapped", "run_id", "side", "round", "sources_digest", "fingerprint_noise"}
 )
 
 
@@ -167,6 +172,12 @@ def make_table(name: str, rows: Iterable[Mapping[str, Any]], **shared: Any) -> p
         for row in whole if clean else ():
             row[column] = clean.get(row.get(column), row.get(column))
     return pa.Table.from_pylist(whole, schema=SCHEMAS[name])
+
+
+def with_run_id(rows: pa.Table, run_id: str) -> pa.Table:
+    """So that the tables of many runs can be read as one."""
+    column = pa.repeat(pa.scalar(run_id, _TEXT), rows.num_rows)
+    return rows.set_column(rows.column_names.index("run_id"), "run_id", column)
 
 
 def to_ipc(table: pa.Table) -> bytes:

@@ -1,18 +1,17 @@
 """A Python process that answers the driver's questions, for work that can abort or needs its own JAX."""
 
+import contextlib
 import multiprocessing
-import os
-import pkgutil
 import re
 import signal
-import subprocess
-import sys
 import tempfile
 from collections.abc import Mapping
 from multiprocessing.connection import Connection
 from typing import Any
 
+from xrt.errors import InputError
 from xrt.runtime.crashes import abort_message
+from xrt.runtime.interpreter import Interpreter, unusable
 
 _STATED_ERROR = re.compile(r"^ERROR: .*", re.MULTILINE)
 
@@ -24,19 +23,19 @@ class NoAnswerError(Exception):
 class Child:
     """Runs the MODULE:FUNCTION `serve` on a pipe. `name` is what messages call it."""
 
-    def __init__(self, name: str, serve: str, variables: Mapping[str, str], seconds: float) -> None:
-        self._name, self._seconds = name, seconds
+    def __init__(
+        self,
+        name: str,
+        serve: str,
+        variables: Mapping[str, str],
+        seconds: float,
+        interpreter: Interpreter | None = None,
+    ) -> None:
+        self._name, self._seconds, interpreter = name, seconds, interpreter or Interpreter()
         self._pipe, theirs = multiprocessing.Pipe()
         self._log = tempfile.TemporaryFile("w+", errors="replace")  # noqa: SIM115
-        with theirs:
-            self._process = subprocess.Popen(
-                [sys.executable, "-Pc", f"from {__name__} import start; start({serve!r}, {theirs.fileno()})"],
-                env={**os.environ, **variables, "PYTHONPATH": os.pathsep.join(sys.path)},
-                pass_fds=[theirs.fileno()],
-                stdin=subprocess.DEVNULL,
-                stdout=self._log,
-                stderr=self._log,
-            )
+        variables = {**interpreter.variables(), **variables}
+        self._process = interpreter.start(serve, [theirs], variables, stdout=self._log, stderr=self._log)
 
     def ask(self, question: object) -> Any:
         try:
@@ -62,6 +61,14 @@ class Child:
         return ": ".join([f"{self._name} ended {how}", *(stated[:1] or log.strip().splitlines()[-1:])])
 
 
-def start(serve: str, descriptor: int) -> None:
-    os.set_inheritable(descriptor, False)  # A process that it starts would hold the pipe open after its end.
-    pkgutil.resolve_name(serve)(Connection(descriptor))
+def confirm_runs_xrt(interpreter: Interpreter, seconds: float) -> None:
+    if interpreter.python:
+        with contextlib.closing(Child("it", f"{__name__}:echo", {}, seconds, interpreter)) as child:
+            try:
+                child.ask(None)
+            except NoAnswerError as error:
+                raise InputError(f"pod.python: {unusable(interpreter.python, str(error))}") from None
+
+
+def echo(pipe: Connection) -> None:
+    pipe.send(pipe.recv())

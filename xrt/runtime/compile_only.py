@@ -12,6 +12,7 @@ from jax.experimental import topologies
 from xrt.config.hardware import SliceShape
 from xrt.errors import InputError
 from xrt.runtime.child import Child, NoAnswerError
+from xrt.runtime.interpreter import Interpreter
 
 _ENVIRONMENT = {
     "JAX_PLATFORMS": "cpu",
@@ -36,13 +37,19 @@ def require_compiler() -> None:
 
 @contextlib.contextmanager
 def compiler_process(
-    serve: str, shape: SliceShape, slices: int, variables: Mapping[str, str], seconds: float
+    serve: str,
+    shape: SliceShape,
+    slices: int,
+    variables: Mapping[str, str],
+    seconds: float,
+    interpreter: Interpreter | None = None,
 ) -> Iterator[Child]:
     """`serve` is first sent the shape and the count of slices."""
-    require_compiler()
+    if not (interpreter and interpreter.python):  # Another says for itself what it lacks.
+        require_compiler()
     with tempfile.TemporaryDirectory(prefix="xrt-compile") as folder:
         variables = {**variables, **_ENVIRONMENT, "TPU_LOG_DIR": folder}
-        child = Child("the compiler", serve, variables, seconds)
+        child = Child("the compiler", serve, variables, seconds, interpreter)
         with contextlib.closing(child):
             try:
                 child.ask((shape, slices))

@@ -122,10 +122,12 @@ class Outputs:
         return rows
 
     def _row(self, name: str, tally: Tally, hosts: list[Any]) -> Row:
-        row = self._blank(name) | {
-            "fingerprint": np.sum([host["fingerprint"] for host in hosts], axis=0).tolist()
-        }
         copies = [copy for host in hosts for copy in host["wrong"]]
+        row = self._blank(name) | {
+            "fingerprint": np.sum([host["fingerprint"] for host in hosts], axis=0).tolist(),
+            # An error that passes is rounding too, such as a sign that has flipped.
+            "fingerprint_noise": math.sqrt(max(tally.rounding, 0 if copies else tally.every.error)),
+        }
         odd = {int(device): detail for host in hosts for device, detail in host["odd"].items()}
         if copies or odd:
             return row | _figures(tally.differing) | self._wrong(name, copies, odd)

@@ -15,6 +15,7 @@ from xrt.sharded.noise import BANDS, Noise
 
 _CHANCE = 1e-3  # A bound on how often luck fails a case, were the noise fully as large as measured.
 _BULK_MARGIN, _ELEMENT_MARGIN, _BAND_MARGIN = 3, 2, 1.25  # For what the model of rounding leaves out.
+_DEVIATIONS_IN_A_TOLERANCE = 4
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,7 @@ class Tally:
 
     every: Sums = field(default_factory=Sums)
     differing: Sums = field(default_factory=Sums)
+    rounding: float = 0  # The sum of the squares of what rounding alone may move the elements by.
     not_numbers: int = 0  # NaN on both sides.
     finite: int = 0
     unmeasured: int = 0
@@ -91,7 +93,7 @@ class Comparison:
         self._tolerance, self._noise = tolerance, tolerance.noise
         self._share, self._chance = found.size / max(1, elements), _CHANCE / parts
         self._wrong_bands, self._flips_pass, self.is_right = np.zeros(BANDS, bool), False, True
-        with np.errstate(over="ignore"):
+        with np.errstate(over="ignore", invalid="ignore"):
             self._judge()
 
     def wrong_elements(self) -> tuple[np.ndarray, Sums]:
@@ -131,6 +133,9 @@ class Comparison:
         tally, allowed, differs = self.tally, self._allowed(chunk), chunk.errors > 0
         tally.every.add(chunk.errors, allowed)
         tally.differing.add(chunk.errors[differs], allowed[differs])
+        # A tolerance is a bound, which a standard deviation stays well below.
+        usual = chunk.deviations + (allowed - chunk.deviations) / _DEVIATIONS_IN_A_TOLERANCE
+        tally.rounding += float(np.square(usual[np.isfinite(usual)]).sum())
         self.max_error = max(self.max_error, float(chunk.errors.max()))
         tally.nonzero += int(np.count_nonzero(chunk.sizes))
         tally.visible += int((chunk.sizes > chunk.limits).sum())

@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -13,6 +12,7 @@ from xrt.errors import InputError
 from xrt.harness.case import Case
 from xrt.runtime.child import Child, NoAnswerError
 from xrt.runtime.compile_only import compiler_process
+from xrt.runtime.interpreter import Interpreter
 
 
 @dataclass(frozen=True)
@@ -30,9 +30,10 @@ Outcomes = Iterator[tuple[Case, OfflineOutcome]]
 
 
 def compile_cases(cases: Sequence[Case], shape: SliceShape, config: Config) -> Outcomes:
-    serve, flags = f"{__package__}.compiler:serve", merged(load_flag_sets(config.pod.flags), os.environ)
+    serve, interpreter = f"{__package__}.compiler:serve", Interpreter(config.pod.python, config.pod.env)
+    flags, seconds = merged(load_flag_sets(config.pod.flags), interpreter.variables()), config.timeouts.case
     return _each(
-        cases, lambda: compiler_process(serve, shape, config.pod.slices, flags, config.timeouts.case)
+        cases, lambda: compiler_process(serve, shape, config.pod.slices, flags, seconds, interpreter)
     )
 
 
@@ -40,7 +41,9 @@ def lower_cases(cases: Sequence[Case], shape: SliceShape, config: Config) -> Out
     @contextlib.contextmanager
     def started() -> Iterator[Child]:
         serve, seconds = f"{__package__}.lowerer:serve", config.timeouts.case
-        with contextlib.closing(Child("lowering", serve, {"JAX_PLATFORMS": "cpu"}, seconds)) as child:
+        interpreter = Interpreter(config.pod.python, config.pod.env)
+        child = Child("lowering", serve, {"JAX_PLATFORMS": "cpu"}, seconds, interpreter)
+        with contextlib.closing(child):
             try:
                 child.ask((shape, config.pod.slices))
             except NoAnswerError as error:

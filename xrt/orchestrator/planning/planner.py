@@ -40,11 +40,18 @@ class PlannedCase:
         case = self.case
         return {
             "case_id": case.id,
-            **{name: getattr(case, name) for name in ("stage", "kind", "hosts", "repeat", "scaling")},
+            **{
+                name: getattr(case, name)
+                for name in ("stage", "kind", "hosts", "repeat", "scaling", "side", "round")
+            },
+            "sources_digest": case.sources,
             "params": json.dumps(case.params),
             "base_params": case.base_params and json.dumps(case.base_params),
             "traits": json.dumps(self.assessment.traits),
         }
+
+    def in_turn(self, side: str, number: int) -> "PlannedCase":
+        return replace(self, case=replace(self.case, side=side, round=number))
 
     def ask(self, hook: Callable[..., T], *arguments: object) -> T:
         """Its ValueError is about this stage's input."""

@@ -38,7 +38,7 @@ def describe_plan(
     refuse_shadows(path := find_pipeline(config.pipeline))
     with (
         contextlib.redirect_stdout(sys.stderr),  # What the pipeline prints would spoil the JSON.
-        contextlib.closing(Sandboxes(config.timeouts.case)) as sandboxes,
+        contextlib.closing(Sandboxes.of(config)) as sandboxes,
         loaded_pipeline(path) as pipeline,
     ):
         planner = Planner(config, sandboxes, for_any_pod=not (lowers or compiles))
@@ -58,7 +58,8 @@ def describe_plan(
             entry["lowering_error"] = outcome.detail if outcome.status != "not_listed" else None
     if compiles and shape:
         plan["notes"] += not_applied(
-            config.pod.flags, shown_variables(merged(load_flag_sets(config.pod.flags), os.environ))
+            config.pod.flags,
+            shown_variables(merged(load_flag_sets(config.pod.flags), os.environ | config.pod.env)),
         )
         for entry, outcome in told(compile_cases(busy, shape, config)):
             entry["compiled"] = asdict(outcome)

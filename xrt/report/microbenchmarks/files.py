@@ -52,7 +52,7 @@ def _probe(folder: Folder) -> None:
 def write_result_files(run: Run, place: Callable[[str], str], say: Callable[[str], None]) -> None:
     """Only cases that passed are in them."""
     results, benchmarks = Results(run), run.config["imported"]["benchmarks"]
-    mark = run._id[:10].upper()
+    mark = run.id[:10].upper()
     summary = child(run._folder.address, "summary.csv")
     tables: defaultdict[str, list[Result]] = defaultdict(list)
     reports: defaultdict[str, list[str]] = defaultdict(list)

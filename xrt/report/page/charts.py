@@ -44,6 +44,12 @@ def axis(title: str, **more: Any) -> dict[str, Any]:
     return {"title": {"text": title}, "automargin": True, "zeroline": False, **more}
 
 
+def time_axis(usual_seconds: float) -> tuple[float, dict[str, Any]]:
+    """What to divide seconds by, and an axis in that unit."""
+    unit, scale = ("us", 1e-6) if usual_seconds < 1e-3 else ("ms", 1e-3) if usual_seconds < 1 else ("s", 1)
+    return scale, axis(unit, rangemode="tozero")
+
+
 def rounded(values: np.ndarray | Sequence[float], digits: int = 3) -> list[Any]:
     """To that many significant digits, which keeps the page small. JSON has null for what is not finite."""
     array = np.asarray(values, float)

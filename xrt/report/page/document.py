@@ -4,19 +4,24 @@ import base64
 import hashlib
 import json
 import shlex
+from collections.abc import Sequence
 from importlib import resources
 from pathlib import Path
+from typing import Any
 
 import jinja2
 import yaml
 
-from xrt.report.page import curves, facts, maps
+from xrt.report.comparison_sections import ON_CPU
+from xrt.report.page import curves, facts, history, maps, sides
+from xrt.report.page.charts import Panel
 from xrt.report.page.pace import pace
 from xrt.report.page.timeline import timeline
 from xrt.report.stage_tables import stage_views
-from xrt.report.summary import ON_CPU, caveats, summarize, tally
+from xrt.report.summary import caveats, summarize, tally
 from xrt.results import layout
-from xrt.results.folder import write_file
+from xrt.results.folder import Folder, write_file
+from xrt.results.history import load_runs
 from xrt.results.locations import child, without_keys
 from xrt.results.run import Run, refuse_own_files
 from xrt.version import VERSION
@@ -33,12 +38,49 @@ def write_page(run: Run, to: str | None = None) -> str:
     return without_keys(where)
 
 
+def write_history(folder: str, to: str | None = None) -> str:
+    """Of the runs in a folder. Returns where it wrote."""
+    runs, where = load_runs(folder), child(Folder(folder).address, layout.REPORT) if to is None else to
+    for run in runs:
+        refuse_own_files(run, where)
+    told = history.of_runs(runs)
+    write_file(where, _rendered("history.html", [told.panel], history=told, folder=without_keys(folder)))
+    return without_keys(where)
+
+
 def page(run: Run) -> bytes:
     summary = summarize(run)
-    offered = (
-        *(curves.bandwidth(summary), maps.devices(run, summary), maps.links(run, summary)),
-        *(curves.scaling(summary), curves.clients(summary), pace(run, summary), timeline(run, summary)),
+    found = summary.get("comparison")
+    # The other charts would pool the two sides.
+    offered = [sides.rounds(found)] if found else _panels(run, summary)
+    return _rendered(
+        "page.html",
+        [*offered, timeline(run, summary)],
+        run=run,
+        tally=tally(summary),
+        comparison=found and sides.in_words(found),
+        caveats=[at for at in caveats(run, summary) if at != ON_CPU],
+        resume=f"xrt resume {shlex.quote(run.out)}",
+        findings=facts.findings(summary),
+        stages=[] if found else list(stage_views(summary)),
+        has_untrusted=not found
+        and any(at["timings"] and at["status"] != "passed" for at in summary["cases"]),
+        checks=facts.check_counts(run.checks),
+        failures=facts.failed_checks(run, summary),
+        hosts=facts.hosts(run),
+        setup=facts.setup(run),
+        config=yaml.safe_dump(run.sides or run.config, sort_keys=False, allow_unicode=True),
     )
+
+
+def _panels(run: Run, summary: dict[str, Any]) -> list[Panel]:
+    return [
+        *(curves.bandwidth(summary), maps.devices(run, summary), maps.links(run, summary)),
+        *(curves.scaling(summary), curves.clients(summary), pace(run, summary)),
+    ]
+
+
+def _rendered(template: str, offered: Sequence[Panel], **values: Any) -> bytes:
     panels = {panel.id: panel for panel in offered if panel.charts}
     charts = {
         name: [vars(at) | {"title": printable(at.title)} for at in panel.charts]
@@ -55,21 +97,10 @@ def page(run: Run) -> bytes:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    body = environment.get_template("page.html").render(
-        run=run,
+    body = environment.get_template(template).render(
+        **values,
         version=VERSION,
-        tally=tally(summary),
-        caveats=[at for at in caveats(run, summary) if at != ON_CPU],
-        resume=f"xrt resume {shlex.quote(run.out)}",
-        findings=facts.findings(summary),
-        stages=list(stage_views(summary)),
         panels=panels,
-        has_untrusted=any(case["timings"] and case["status"] != "passed" for case in summary["cases"]),
-        checks=facts.check_counts(run.checks),
-        failures=facts.failed_checks(run, summary),
-        hosts=facts.hosts(run),
-        setup=facts.setup(run),
-        config=yaml.safe_dump(run.config, sort_keys=False, allow_unicode=True),
         # No `<` is left that could end the element which holds it.
         charts=json.dumps(charts, separators=(",", ":"), allow_nan=False).replace("<", "\\u003c"),
         allowed=" ".join(

@@ -86,7 +86,7 @@ def check_counts(checks: pa.Table) -> Grid:
 def hosts(run: Run) -> Grid:
     def cells(row: Row) -> Row:
         offset = row["clock_offset_seconds"]
-        named = ("host", "attempt", "slice", "worker_id", "process_index", "hostname", "address")
+        named = ("host", "attempt", "side", "slice", "worker_id", "process_index", "hostname", "address")
         shown = {name.replace("_", " "): str(row[name]) for name in named if row[name] is not None}
         return shown | ({} if offset is None else {"clock ahead, s": f"{offset:.3f}"})
 
@@ -94,18 +94,17 @@ def hosts(run: Run) -> Grid:
 
 
 def setup(run: Run) -> dict[str, dict[str, Any]]:
-    """The roll call has made sure that all hosts agree, so the last speaks for them."""
-    last = run.hosts.slice(max(0, run.hosts.num_rows - 1)).to_pylist()
-    versions, flags = (json.loads((last and last[0][name]) or "{}") for name in ("versions", "flags"))
-    for name, drivers in run.versions.items():
-        if versions.setdefault(name, drivers) != drivers:
-            versions[name] += f" (the driver has {drivers})"
+    """The roll call has made sure that all hosts agree, so the last of each side speaks for them."""
+    found, rows = dict[str, Row](), run.hosts.to_pylist()
+    for side in run.sides or [None]:
+        last, of = [row for row in rows if row["side"] == side][-1:], f" of {side.upper()}" if side else ""
+        versions, flags = (json.loads((last and last[0][name]) or "{}") for name in ("versions", "flags"))
+        for name, drivers in run.versions.items():
+            if versions.setdefault(name, drivers) != drivers:
+                versions[name] += f" (the driver has {drivers})"
+        found |= {f"Versions{of}": versions, f"Flags{of}": flags}
     kinds = ", ".join(map(str, run.devices["kind"].unique().to_pylist()))
-    return {
-        "Versions": versions,
-        "Flags": flags,
-        "Pod": (run.pod or {}) | ({"devices": kinds} if kinds else {}),
-    }
+    return found | {"Pod": (run.pod or {}) | ({"devices": kinds} if kinds else {})}
 
 
 def _entry(kind: str, where: str, message: str) -> ListItem:

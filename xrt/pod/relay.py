@@ -1,0 +1,95 @@
+"""The actor of a host under `pod.python`. It passes each call on to a `Host` in that interpreter.
+
+A Ray worker must have the cluster's own versions of Python and Ray, and a newer JAX may need a newer Python.
+"""
+
+import ctypes
+import multiprocessing
+import os
+import signal
+import threading
+import traceback
+from collections.abc import Callable
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+import ray
+
+from xrt.errors import InputError
+from xrt.pod import host_environment, probes
+from xrt.pod.worker import WATCH_GROUP, RayWorker
+from xrt.runtime.interpreter import Interpreter, unusable
+
+_PR_SET_PDEATHSIG = 1
+
+
+class Relay:
+    """It ends when that process does, whose errors go to the same log. So blame treats the two as one."""
+
+    def __init__(self, host: int, slices: int, python: str) -> None:
+        (self._calls, calls), (self._pulses, pulses) = multiprocessing.Pipe(), multiprocessing.Pipe()
+        self._refusal: str | None = None
+        worker, variables = RayWorker.here(), host_environment.as_started()
+        try:
+            process = Interpreter(python).start(f"{__name__}:serve", [calls, pulses], variables)
+            _ask(self._calls, (host, slices, worker))
+        except InputError as error:
+            self._refusal = str(error).removeprefix("pod.python: ")
+        except (EOFError, ConnectionError):
+            process.wait()
+            self._refusal = unusable(python, Path(worker.log).read_text(errors="replace").splitlines()[-1])
+        else:
+            threading.Thread(target=lambda: os._exit(process.wait()), daemon=True).start()
+
+    def call(self, method: str, *arguments: Any) -> Any:
+        if self._refusal:
+            from xrt.pod.evidence import Failure
+
+            return Failure(self._refusal, self._refusal, is_users=True)
+        return self._pass_on(self._calls, (method, *arguments))
+
+    @ray.method(concurrency_group=WATCH_GROUP)
+    def pulse(self) -> Any:
+        if self._refusal:
+            from xrt.pod.pulse import Vitals
+
+            return Vitals().pulse([])
+        return self._pass_on(self._pulses, ())
+
+    @ray.method(concurrency_group=WATCH_GROUP)
+    def logs(self, identity: probes.HostProcess) -> probes.HostLogs:
+        return probes.logs_of(identity)
+
+    def _pass_on(self, pipe: Connection, question: tuple[Any, ...]) -> Any:
+        try:
+            return _ask(pipe, question)
+        except (EOFError, ConnectionError):
+            os._exit(1)
+
+
+def _ask(pipe: Connection, question: tuple[Any, ...]) -> Any:
+    pipe.send(question)
+    return pipe.recv()
+
+
+def serve(calls: Connection, pulses: Connection) -> None:
+    # A process that holds the GIL would never see its pipe close, and would keep the chips.
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
+    from xrt.pod.host import Host
+
+    host = Host(*calls.recv())
+    calls.send(None)
+    # As under Ray, cases run off the main thread, whose malloc arena would time them differently.
+    threading.Thread(target=_answer, args=(calls, host.call), daemon=True).start()
+    _answer(pulses, host.pulse)  # type: ignore[arg-type]
+
+
+def _answer(pipe: Connection, method: Callable[..., Any]) -> None:
+    try:
+        while True:
+            pipe.send(method(*pipe.recv()))
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        os._exit(1)
