@@ -76,7 +76,8 @@ def print_turns(stage: str, change: str, found: Sequence[dict]) -> None:
     )
     rounds = [one["rounds"] for one in found]
     print(
-        f"ab, {stage}, {change}: {dict(Counter(map(worst, found)))} of {len(found)}; hosts named: {dict(named)}; "
+        f"ab, {stage}, {change}: {dict(Counter(map(worst, found)))} of {len(found)}; "
+        f"hosts named: {dict(named)}; "
         f"{min(rounds)} to {max(rounds)} rounds, median {statistics.median(rounds):g}",
         flush=True,
     )
