@@ -4,6 +4,7 @@ None is ever skipped. A group is left out and reported, or it runs, and then fai
 """
 
 import re
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +14,10 @@ import pytest
 from xrt.runtime.compile_only import has_compiler
 
 UPSTREAM_FILES = Path(__file__).parents[2] / "shared" / "data"
+# .ci/run makes both environments.
+OTHER_PYTHON = (
+    Path(__file__).parents[1] / (".venv-newest" if sys.version_info < (3, 12) else ".venv") / "bin/python"
+)
 
 
 @dataclass(frozen=True)
@@ -30,6 +35,11 @@ GROUPS = {
     "upstream": Group(
         f"other projects' files in {UPSTREAM_FILES}, which xrt does not ship",
         lambda: UPSTREAM_FILES.is_dir(),
+        is_default=True,
+    ),
+    "two_pythons": Group(
+        f"a second environment, with another Python and another JAX, at {OTHER_PYTHON}",
+        lambda: OTHER_PYTHON.exists() and OTHER_PYTHON.parents[1] != Path(sys.prefix),
         is_default=True,
     ),
 }

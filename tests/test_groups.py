@@ -20,6 +20,7 @@ import groups
 stand_in = importlib.util.module_from_spec(importlib.machinery.ModuleSpec("libtpu", None))
 sys.modules["libtpu"] = stand_in if {is_equipped} else None
 groups.UPSTREAM_FILES = pathlib.Path("." if {is_equipped} else "missing")
+groups.OTHER_PYTHON = pathlib.Path("/usr/bin/env" if {is_equipped} else "missing")
 pytest_plugins = ["groups"]
 """
 
@@ -43,7 +44,7 @@ def run(processes, tmp_path, monkeypatch):
 def test_a_bare_machine_passes_and_is_told_what_was_left_out(run):
     ended, outcomes, reasons = run("--numprocesses=1", is_equipped=False)
     assert (ended.returncode, outcomes) == (0, {"plain": "PASSED"})
-    assert list(reasons) == ["libtpu", "hub", "upstream"]
+    assert list(reasons) == ["libtpu", "hub", "upstream", "two_pythons"]
     assert "`tpu` extra" in reasons["libtpu"]
     assert all(reason.endswith(f"Select it with `-m {name}`.") for name, reason in reasons.items())
 
@@ -52,16 +53,16 @@ def test_a_selected_group_fails_without_what_it_needs(run):
     ended, outcomes, reasons = run("-m", "libtpu or upstream", is_equipped=False)
     assert (ended.returncode, outcomes) == (1, {"libtpu": "ERROR", "upstream": "ERROR"})
     assert "the group libtpu needs the TPU compiler" in ended.stdout
-    assert list(reasons) == ["hub"]
+    assert list(reasons) == ["hub", "two_pythons"]
 
 
 def test_a_group_that_ran_is_not_reported(run):
-    ended, outcomes, reasons = run("--numprocesses=1", "-m", "libtpu or hub or upstream", is_equipped=True)
+    ended, outcomes, reasons = run("--numprocesses=1", "-m", " or ".join(GROUPS), is_equipped=True)
     assert (outcomes, reasons) == (dict.fromkeys(GROUPS, "PASSED"), {})
     assert "no group was left out" in ended.stdout
 
 
 def test_leaving_out_one_group_lets_in_no_other(run):
     _, outcomes, reasons = run("-m", "not hub", is_equipped=True)
-    assert outcomes == {"plain": "PASSED", "upstream": "PASSED"}
+    assert outcomes == {"plain": "PASSED", "upstream": "PASSED", "two_pythons": "PASSED"}
     assert list(reasons) == ["libtpu", "hub"]

@@ -2,63 +2,39 @@
 
 import itertools
 import json
+import shutil
 import sys
 
 import pytest
-import stored_runs
 from markdown_it import MarkdownIt
+from stored_sides import case, store, store_rounds
 from support import ROOT, finish
 from typer.testing import CliRunner
 
 from xrt.cli.main import app
-from xrt.results.store import RunStore
-from xrt.results.tables import make_table
 
 pytestmark = pytest.mark.any_jax
 
-TRAITS = stored_runs.traits()
 
 NASTY = "a|b `c` ``d <img src=x> [e](http://f.g) www.h.com *i* _j_ &amp; \\| @k #1 [bold]\n# l\x1b[2J"
-
-
-def case(size=1, ms=10, *, runs=8, checks=(), slow_host=None, timing=None, **row):
-    """On four hosts of one device each."""
-    row = {"stage": "copy", "case_id": f"id{size}", "kind": "memory", "hosts": 4, "repeat": 0} | row
-    samples = [
-        {"host": host, "device": host, "iteration": at, "seconds": ms / 1000 * (1 + (host == slow_host))}
-        | {"op": "h2d", "clock": "host", "bytes": size * 1024}
-        | (timing or {})
-        for host in range(4)
-        for at in range(runs)
-    ]
-    checked = [{"check": name, "passed": passed, "host": 1, "device": 1} for name, passed in checks]
-    return (
-        {"status": "passed", "params": json.dumps({"size": size * 1024}), "traits": TRAITS} | row,
-        samples,
-        checked,
-    )
 
 
 @pytest.fixture
 def stored(tmp_path):
     numbers = itertools.count()
+    return lambda *cases, **about: store(tmp_path / f"run{next(numbers)}", *cases, **about)
 
-    def store(*cases, status="passed", hosts=(), devices=(), findings=(), **manifest):
-        manifest = {"config": {}, "versions": {}, "platform": "tpu"} | manifest
-        manifest["pod"] = {"kind": "slice", "hosts": 4, "slices": 1} | manifest.get("pod", {})
-        with RunStore.create(str(tmp_path / f"run{next(numbers)}"), **manifest) as run:
-            run.plan(row for row, _, _ in cases)
-            for name, rows in {"hosts": hosts, "devices": devices, "findings": findings}.items():
-                run.append(name, rows)
-            for row, samples, checks in cases:
-                key = {"stage": row["stage"], "case_id": row["case_id"]}
-                tables = {"timings": samples, "checks": checks}
-                if row["status"] != "pending":
-                    run.commit(row, {name: make_table(name, tables[name], **key) for name in tables})
-            run.finish(status)
-        return run.location
 
-    return store
+@pytest.fixture
+def several(tmp_path):
+    """A folder with a run for each of those times."""
+
+    def folder(name, *times, **about):
+        for at, ms in enumerate(times):
+            store(tmp_path / name / str(at), case(ms=ms), **about)
+        return str(tmp_path / name)
+
+    return folder
 
 
 def invoke(*arguments):
@@ -77,34 +53,107 @@ def details(found, name):
 def test_a_slower_case_fails_the_gate_and_leads_the_output(stored):
     base, new = stored(case(1), case(2), case(3)), stored(case(1), case(2, 20), case(3, 5))
     code, found = compare(base, new)
-    assert (code, [at["verdict"] for at in found["timings"]]) == (1, ["same", "slower", "faster"])
+    assert (code, [at["verdict"] for at in found["timings"]]) == (1, ["inconclusive", "slower", "faster"])
     lines = [" ".join(line.split()) for line in invoke(base, new).stdout.splitlines()]
     assert lines[0] == "REGRESSION: 1 of 3 timings got slower"
-    # The floors alone: 3.144 * hypot(1%, 0.7%) is 3.9%.
-    assert lines[lines.index("Slower (1)") + 3] == "copy h2d 2 KiB 10 ms 20 ms 2.00 1.92 to 2.08"
-    assert not any("CPU" in line or "Noise" in line for line in lines)
+    # The samples are all equal, which leaves the 15% by which two runs on a TPU may drift.
+    assert lines[lines.index("Slower (1)") + 3] == "copy h2d 2 KiB 10 ms 20 ms 2.00 1.74 to 2.30"
+    assert not any("CPU" in line for line in lines)
     assert invoke(base, new, "--format", "json").stdout == invoke(base, new, "--json").stdout
 
 
-@pytest.mark.parametrize(("threshold", "code"), [("19%", 1), ("0.19", 1), ("21%", 0), ("0.21", 0)])
-def test_the_threshold(stored, threshold, code):
-    assert compare(stored(case()), stored(case(ms=12)), "--threshold", threshold)[0] == code
+@pytest.mark.parametrize(("margin", "code"), [("19%", 1), ("0.19", 1), ("21%", 0), ("0.21", 0)])
+def test_the_margin(stored, margin, code):
+    assert compare(stored(case()), stored(case(ms=12)), "--margin", margin)[0] == code
 
 
 @pytest.mark.parametrize("form", ["terminal", "markdown"])
-def test_cpu_runs_say_what_they_cannot_show(stored, form):
-    ended = invoke(stored(case(), platform="cpu"), stored(case(ms=12), platform="cpu"), "--format", form)
+def test_what_drift_could_explain_is_inconclusive_with_the_command_that_settles_it(stored, form):
+    base = stored(case(), platform="cpu", config={"pod": {"flags": []}})
+    new = stored(case(ms=20), platform="cpu", config={"pod": {"flags": ["fast"], "env": {"A": "b c"}}})
+    ended = invoke(base, new, "--format", form)
     said = " ".join(ended.stdout.split())
-    assert (ended.exit_code, "1 too noisy to show 5%" in said) == (0, True)
+    assert (ended.exit_code, said.strip("*").startswith("INCONCLUSIVE")) == (0, True)
+    assert f"""xrt ab {base} --b 'pod.flags=["fast"]' --b 'pod.env.A=b c'""" in said
     assert "the timings say nothing about TPU hardware" in said
 
 
-def test_one_slow_host_is_named_unless_base_had_one_too(stored):
-    new = stored(case(slow_host=2))
-    ended = invoke(stored(case()), new, "--format", "markdown")
+def test_the_command_asks_for_interpreters_and_there_is_none_for_other_hardware(stored):
+    def run(jax, **pod):
+        return stored(
+            case(), hosts=[{"host": 0, "versions": json.dumps({"jax": jax, "jaxlib": jax})}], pod=pod
+        )
+
+    command = compare(run("0.10"), run("0.12"))[1]["to_settle"]
+    assert command.endswith("--a pod.python=PYTHON_WITH_JAX_0.10 --b pod.python=PYTHON_WITH_JAX_0.12")
+    said = " ".join(invoke(run("0.10"), run("0.10", accelerator="v6e")).stdout.split())
+    assert ("xrt ab" in said, "store five runs of each" in said) == (False, True)
+
+
+STEADY, WILD = [10, 10.1, 9.9, 10.05, 9.95], [10, 20, 5, 14, 7]
+
+
+@pytest.mark.parametrize(
+    ("platform", "times", "factor", "verdict"),
+    [
+        ("tpu", STEADY, 1, "same"),
+        ("tpu", STEADY, 1.08, "slower"),
+        ("tpu", STEADY, 0.9, "faster"),
+        ("tpu", WILD, 1.5, "inconclusive"),  # More than the assumed drift, and less than these runs show.
+        ("cpu", STEADY, 2, "slower"),
+        ("cpu", STEADY, 1.3, "inconclusive"),  # Steady runs in a row say nothing of the next hour.
+    ],
+)
+def test_several_runs_a_side_teach_it_their_spread(several, platform, times, factor, verdict):
+    base = several("base", *times, platform=platform)
+    code, found = compare(base, several("new", *(at * factor for at in times), platform=platform))
+    (timing,) = found["timings"]
+    assert (code, timing["verdict"], timing["ratio"]) == (verdict == "slower", verdict, pytest.approx(factor))
+
+
+def test_runs_may_be_named_one_by_one_and_each_counts_once(several, tmp_path):
+    base, new = several("base", *STEADY), several("new", 11, 11.1)
+    shutil.copytree(f"{base}/0", f"{base}/copy")
+    (tmp_path / "base" / "notes.txt").touch()
+    _, found = compare(base, "--base", f"{base}/1", "--new", f"{new}/0", "--new", f"{new}/1")
+    assert [len(found[side]["runs"]) for side in ("base", "new")] == [5, 2]
+    _, found = compare(base, f"{base}/4")
+    assert [len(found[side]["runs"]) for side in ("base", "new")] == [4, 1]
+
+
+def test_a_failure_that_base_had_only_now_and_then_is_new(stored):
+    base = ["--base", stored(case(1), case(2)), "--base", stored(case(1), case(2, **WRONG))]
+    code, found = compare(*base, "--new", stored(case(1), case(2, **WRONG)))
+    assert (code, len(found["newly_failing"])) == (1, 1)
+
+
+def test_one_slow_host_is_named(stored):
+    ended = invoke(stored(case()), stored(case(slow_host=2)), "--format", "markdown")
     assert ended.exit_code == 1
-    assert "| copy h2d 1 KiB, slowest: host 2 device 2 | 10 ms | 20 ms | 2.00 |" in ended.stdout
-    assert compare(stored(case(slow_host=0)), new)[0] == 0
+    assert "| copy h2d 1 KiB, on host 2 | 10 ms | 20 ms | 2.00 |" in ended.stdout
+
+
+def test_a_host_that_sends_slowly_is_named_and_its_receivers_are_not(stored):
+    def links(slow):
+        row, tables = case()
+        samples = [
+            at | {"peer": peer, "peer_host": peer, "seconds": 0.01 * (1 + (peer == slow))}
+            for at in tables["timings"]
+            for peer in range(4)
+            if peer != at["host"]
+        ]
+        return stored((row, {"timings": samples}))
+
+    (timing,) = compare(links(None), links(3))[1]["timings"]
+    assert (timing["verdict"], timing["slow_hosts"]) == ("slower", [{"host": 3, "is_sending": True}])
+
+
+def test_a_case_is_still_found_after_its_code_was_edited(stored):
+    base, new = (
+        stored(case(ms=ms, case_id=code, sources_digest=code)) for ms, code in ((10, "old"), (20, "new"))
+    )
+    ended = invoke(base, new)
+    assert (ended.exit_code, "code and files of copy: old -> new" in ended.stdout) == (1, True)
 
 
 WRONG = {"status": "failed", "checks": [("sum", False), ("max", True)]}
@@ -130,7 +179,7 @@ SKIPPED = {"status": "skipped", "reason": "too large", "runs": 0}
         ({"status": "pending"}, {}, 3, "unjudged", "BASE has not run it"),
         ({}, {"runs": 2}, 3, "unjudged", "NEW has under 3 samples of h2d"),
         ({}, {"runs": 0}, 3, "unjudged", "NEW has no timings of h2d"),
-        ({}, {"timing": {"bytes": 7}}, 3, "unjudged", "one h2d is 2048 bytes in BASE, and 7 bytes in NEW"),
+        ({}, {"timing": {"bytes": 7}}, 3, "unjudged", "one h2d is 2048 bytes in one run, and 7 bytes in"),
         (
             {"checks": [("sum", True)]},
             {"checks": [("sum", None)]},
@@ -168,7 +217,7 @@ def test_some_runs_can_fail_the_gate_but_never_pass_it(stored, before, after, ga
 
 def test_something_must_have_been_compared(stored):
     code, found = compare(stored(case(**WRONG)), stored(case(**WRONG)))
-    assert (code, found["gaps"]) == (3, ["no case passed in both runs"])
+    assert (code, found["gaps"]) == (3, ["no case passed on both sides"])
     untimed = case(9, runs=0)
     code, found = compare(stored(untimed, case(1)), stored(untimed, case(2)))
     assert (code, found["gaps"]) == (3, ["no timing could be compared"])
@@ -192,7 +241,7 @@ def test_repeats_are_pooled_and_any_of_them_can_fail(stored):
     base, again = stored(case()), {"repeat": 1, "case_id": "again"}
     _, found = compare(base, stored(case(ms=40, **again), case(ms=10)))
     (timing,) = found["timings"]
-    assert (timing["ratio"], timing["new_samples"], found["only_in_new"]) == (pytest.approx(2), 16, [])
+    assert (timing["ratio"], found["only_in_new"]) == (pytest.approx(2), [])
     assert compare(base, stored(case(), case(**again, **WRONG)))[0] == 1
 
 
@@ -267,9 +316,9 @@ def test_hundreds_of_cases_fit_a_terminal(stored):
 @pytest.mark.parametrize(
     ("new", "options", "cause"),
     [
-        ({"platform": "cpu"}, [], "BASE ran on tpu and NEW on cpu"),
-        ({}, ["--threshold", "5"], "could be a percentage or a ratio"),
-        *(({}, [f"--threshold={at}"], "must be a percentage or a share") for at in ("x", "-1%", "nan", "")),
+        ({"platform": "cpu"}, [], "run1 on cpu, so they do not compare"),
+        ({}, ["--margin", "5"], "could be a percentage or a ratio"),
+        *(({}, [f"--margin={at}"], "expected a percentage or a share") for at in ("x", "-1%", "nan", "")),
         ({}, ["--format", "markdwn"], "Did you mean 'markdown'?"),
         ({}, ["--format", "markdown", "--json"], "different formats"),
     ],
@@ -282,7 +331,8 @@ def test_bad_input(stored, new, options, cause):
 def test_runs_with_nothing_in_common_are_refused_with_the_cause(stored, tmp_path):
     causes = {
         stored(case(case_id="other", hosts=8)): "no case in common: `hosts` is 4 in BASE, and 8 in NEW",
-        stored(case(case_id="other")): "your own code and files",
+        store_rounds(tmp_path / "ab", 1, lambda at: [case()], lambda at: [case()]): "is a run of `xrt ab`",
+        str(ROOT / "conf"): "is not a run, and no folder directly inside it is one",
         stored(status="incomplete", platform=None): "NEW holds none",
         str(tmp_path / "absent"): "absent is not a run",
     }

@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 from generated_run import generate
 from playwright.sync_api import sync_playwright
-from stored_runs import FORMAT_1, ODD_AS_SHOWN, samples, traits, with_cases, with_odd_names
+from stored_runs import FORMAT_1, ODD, ODD_AS_SHOWN, samples, traits, with_cases, with_odd_names
+from stored_sides import case, store, store_rounds
 from support import XRT, finish, new_store
 from typer.testing import CliRunner
 
@@ -278,3 +279,28 @@ def test_a_soaks_rates_are_drawn_over_time_also_when_it_fails(open_page, tmp_pat
     lines = drawn(open_page(reported(with_cases(tmp_path, case, hosts=3))), "pace")
     assert (lines["host 2 device 2"]["x"], lines["host 2 device 2"]["y"]) == ([0, 10, 20], [1, 0.5, 0.25])
     assert lines["median"]["y"] == [1, 1, 1]
+
+
+def test_a_run_of_ab_plots_both_sides(open_page, tmp_path):
+    turns = [lambda at, own=own: [case(ms=10 + at / 100, slow_host=own, stage=ODD)] for own in (None, 2)]
+    store_rounds(tmp_path, 4, *turns, given=[ODD], status="failed")
+    page = open_page(reported(tmp_path))
+    assert page.locator("h1").inner_text() == "REGRESSION 1 of 1 timing got slower"
+    assert f"{ODD_AS_SHOWN} h2d 1 KiB, on host 2" in page.locator("#comparison").inner_text()
+    lines = drawn(page, "rounds")
+    assert (lines["A"]["y"], lines["B"]["y"]) == ([10] * 4, [20, 20, 20.1, 20.1])
+
+
+def test_a_folder_of_runs_plots_each_case_over_time_and_marks_what_changed(open_page, tmp_path):
+    for day, (jax, ms) in enumerate([("0.10", 10), ("0.10", 11), (ODD, 20)], start=1):
+        hosts, started = [{"host": 0, "versions": json.dumps({"jax": jax})}], f"2027-01-0{day}T00:00:00+00:00"
+        store(tmp_path / f"day {4 - day}", case(ms=ms, slow_host=3), hosts=hosts, started=started)
+    store_rounds(tmp_path / "ab", 1, lambda at: [case()], lambda at: [case()])
+    page = open_page(reported(tmp_path))
+    lines = drawn(page, "history")
+    assert (lines["typical device"]["y"], lines["slowest device"]["y"]) == ([10, 11, 20], [20, 22, 40])
+    (mark,) = page.locator("#history .js-plotly-plot").evaluate("plot => plot.layout.shapes")
+    assert mark["x0"] == lines["typical device"]["x"][2]
+    assert page.locator("#changes li").all_inner_texts() == [f"version jax: 0.10 -> {ODD_AS_SHOWN}"]
+    assert "it holds the two sides of xrt ab" in page.locator("#runs").inner_text()
+    assert reported(tmp_path)  # Its own page does not get in the way of the next.

@@ -37,13 +37,19 @@ def is_importable(function: Any) -> bool:
 
 
 def pickled(function: Any) -> bytes:
-    return pickle.dumps(({name: jax.config.values[name] for name in _SETTINGS}, cloudpickle.dumps(function)))
+    settings = {name: jax.config.values[name] for name in _SETTINGS}
+    return pickle.dumps((sys.version_info[:2], settings, cloudpickle.dumps(function)))
 
 
 def unpickled(name: str) -> Any:
     """Like an import, it happens once, and may change JAX's settings."""
     if name not in HELD:
-        settings, function = pickle.loads(PICKLED[name])
+        python, settings, function = pickle.loads(PICKLED[name])
+        if python != sys.version_info[:2]:  # Its bytecode would crash this one.
+            raise ValueError(
+                f"it comes from a script on Python {python[0]}.{python[1]}, and pod.python is another version; "
+                "move the function into a module"
+            )
         for setting, value in settings.items():
             jax.config.update(setting, value)
         HELD[name] = pickle.loads(function)

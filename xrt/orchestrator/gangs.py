@@ -47,6 +47,7 @@ class Gangs:
         self._gang: Gang | None = None
         self._seats: Sequence[Seat] = ()
         self._is_connected = self._is_first = self._has_failed = self._is_new_turn = False
+        self._is_routine = False  # Whether the attempt is only another turn.
         self.has_joined = False
         # Until a gang has joined, the counts alone, where those are known.
         self.shape: PodShape | None = None
@@ -124,7 +125,8 @@ class Gangs:
 
     def _start(self, will_join: bool) -> Gang:
         if self._has_failed or self._is_new_turn:
-            self._is_new_turn, self._has_failed = self._is_new_turn and not self._has_failed, False
+            self._is_routine = not self._has_failed
+            self._has_failed = self._is_new_turn = False
             self._store.next_attempt()
         self._is_first = not self._is_connected
         reservation = self._reservation = self._reservation or self._reserve()
@@ -152,7 +154,7 @@ class Gangs:
         store = self._store
         store.describe(platform=gang.platform, status="incomplete", conclusion=None)
         record_hosts(store, gang)
-        if not self._is_new_turn:
+        if not self._is_routine:
             self._say(f"Up: {hosts}" + f" (attempt {store.attempt})" * (store.attempt > 1))
 
     def _reserve(self) -> Reservation:

@@ -14,5 +14,5 @@ class Progress(Protocol):
 
     def case_ended(self, case: Mapping[str, Any], done: int, planned: int) -> None: ...
 
-    def round_ended(self, comparison: Mapping[str, Any], seconds: float, budget: float) -> None:
-        """Of `xrt ab`, with the comparison so far and the time that all its turns have taken."""
+    def round_ended(self, comparison: Mapping[str, Any]) -> None:
+        """Of `xrt ab`, with the comparison so far."""

@@ -5,9 +5,7 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-import pyarrow.compute as pc
-
-from xrt.analysis.comparison.verdict import STATUSES, compare_sides
+from xrt.analysis.comparison.verdict import STATUSES, TURN, compare_sides
 from xrt.analysis.comparison.wording import findings, headline
 from xrt.orchestrator.execution import CaseRunner
 from xrt.orchestrator.gangs import Gangs, Planners, first_cases
@@ -20,7 +18,6 @@ from xrt.results.store import RunStore
 from xrt.results.tables import Finding
 
 Row = dict[str, Any]
-_TURN = "turn"
 
 
 class Rounds:
@@ -51,8 +48,8 @@ class Rounds:
         for number in itertools.count(last_begun + 1):
             found = compare_sides(self._store.load(), is_over=True)
             unsettled = self._unsettled(found, number - 1)
-            self._progress.round_ended(found, self._seconds_spent(), self._budget)
-            if not unsettled or not self._has_time(number, unsettled):
+            self._progress.round_ended(found)
+            if not unsettled or not self._has_time(number, unsettled, found["turn_seconds"]):
                 break
             self._round(number, unsettled)
         return self._conclude(found)
@@ -75,7 +72,7 @@ class Rounds:
             for planned in own:
                 self._runners[side].execute(planned, self._shape)
         self._store.append(
-            "events", [{"time": started, "name": _TURN, "seconds": time.perf_counter() - began}]
+            "events", [{"time": started, "name": TURN, "seconds": time.perf_counter() - began}]
         )
 
     def _unsettled(self, found: Row, last_round: int) -> list[PlannedCase]:
@@ -87,22 +84,16 @@ class Rounds:
             keys.update(pair if all(at and at.status == "passed" for at in latest) else ())
         return [at for at in self._cases if at.case.key in keys]
 
-    def _turn_seconds(self) -> list[float]:
-        return list(self._store.appended("events").filter(pc.field("name") == _TURN)["seconds"].to_pylist())
-
-    def _seconds_spent(self) -> float:
-        return sum(self._turn_seconds())
-
-    def _has_time(self, number: int, cases: Sequence[PlannedCase]) -> bool:
+    def _has_time(self, number: int, cases: Sequence[PlannedCase], turns: Sequence[float]) -> bool:
         """Timings are judged after every second round, so two rounds are begun only if both should fit."""
         if number % 2 == 0:
-            return number > 2 or self._seconds_spent() < self._budget
+            return number > 2 or sum(turns) < self._budget
         last = {at.case.key: _in_round(at, number - 1).case.key for at in self._cases}
         dropped = [
             last[key] for key in last.keys() - {at.case.key for at in cases} if last[key] in self._store.cases
         ]
         saved = sum(self._store.read("cases", dropped)["wall_seconds"].to_pylist())
-        return self._seconds_spent() + 2 * (sum(self._turn_seconds()[-2:]) - saved) <= self._budget
+        return sum(turns) + 2 * (sum(turns[-2:]) - saved) <= self._budget
 
     def _conclude(self, found: Row) -> str:
         said = set(map(Finding.of_row, self._store.appended("findings").to_pylist()))

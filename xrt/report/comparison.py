@@ -1,12 +1,12 @@
 """A comparison in the terminal and as Markdown."""
 
 import re
+import textwrap
 import unicodedata
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from rich.console import Console
-from rich.padding import Padding
 from rich.text import Text
 
 from xrt.analysis.comparison.verdict import STATUSES
@@ -35,6 +35,9 @@ def print_verdict(found: dict[str, Any], console: Console) -> None:
 
 
 def print_details(found: dict[str, Any], console: Console) -> None:
+    wrapper = textwrap.TextWrapper(
+        console.width, "  ", "    ", break_long_words=False, break_on_hyphens=False
+    )
     for section in sections(found):
         console.print()
         console.print(section.title, style="bold")
@@ -44,7 +47,7 @@ def print_details(found: dict[str, Any], console: Console) -> None:
                 column.no_wrap = True
             console.print(table)
         for line in section.lines:
-            console.print(Padding.indent(_one_line(line), 2))
+            console.print(wrapper.fill(_one_line(line)), soft_wrap=True)
         if section.left_out:
             console.print(f"... and {section.left_out} more; --json has them all")
     if advised := advice(found):

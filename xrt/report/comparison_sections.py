@@ -1,5 +1,6 @@
 """What a comparison says, in plain text, before it takes the terminal's form or Markdown's."""
 
+import math
 import shlex
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -63,7 +64,10 @@ def advice(found: Row) -> tuple[str, str | None] | None:
     if not any(row["verdict"] == "inconclusive" for row in found["timings"]) or found["regressions"]:
         return None
     if found["base"]["given"] is not None:
-        more = f"xrt resume {shlex.quote(found['base']['runs'][0]['out'])} ab.budget={2 * found['budget']:g}"
+        # Time for twice the rounds, or for the fewest that can settle anything, with a fifth to spare.
+        factor = 1.2 * max(2, found["fewest_rounds"] / found["rounds"])
+        budget = 60 * math.ceil(max(factor * sum(found["turn_seconds"]), found["budget"] + 1) / 60)
+        more = f"xrt resume {shlex.quote(found['base']['runs'][0]['out'])} ab.budget={budget}"
         return "More rounds may settle the inconclusive timings:", more
     drift = "Drift between runs could explain the inconclusive timings."
     if not found["to_settle"]:
@@ -122,6 +126,8 @@ def _changes(title: str, changes: list[Row], name: Namer, most_rows: int) -> Sec
     def line(row: Row) -> str:
         how = {"changed": "changed", "fixed": "now passes", "not compared": "was not compared"}
         said = f"{row['what']} {row['name']} {how.get(row['change'], 'is ' + row['change'])}"
+        if row["what"] == "known fault":  # Its name is a sentence.
+            said = f"known fault is {row['change']}: {row['name']}"
         if row["detail"]:
             said += f" {row['detail']}" if row["change"] == "changed" else f": {row['detail']}"
         said += f"; {row['excuse']}" if row["excuse"] else ""

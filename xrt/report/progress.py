@@ -48,7 +48,8 @@ class PlainProgress:
         how = f"; {case['reason']}" if case["status"] == "skipped" else f" in {case['wall_seconds']:.2f} s"
         self.say(f"[{done}/{planned}] {name}: {case['status']}{how}")
 
-    def round_ended(self, comparison: Mapping[str, Any], seconds: float, budget: float) -> None:
+    def round_ended(self, comparison: Mapping[str, Any]) -> None:
+        seconds, budget = sum(comparison["turn_seconds"]), comparison["budget"]
         verdicts = [timing["verdict"] for timing in comparison["timings"]]
         settled = (
             f"{len(verdicts) - verdicts.count('inconclusive')} of {plural(len(verdicts), 'timing')} settled"

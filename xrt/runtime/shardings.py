@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Mapping
+from multiprocessing import reduction
 from typing import Any
 
 import jax
@@ -103,3 +104,16 @@ def describe(sharding: Sharding) -> str:
         return f"device {ids[0]}{memory}"
     listed = str(ids) if len(ids) <= 8 else f"{str(ids[:8])[:-1]}, ...]"
     return f"{sharding.spec} on mesh {dict(sharding.mesh.shape)} of devices {listed}{memory}"
+
+
+def _portable(spec: PartitionSpec) -> tuple[Any, ...]:
+    """Specs cross to and from `pod.python`. A new JAX pickles them with arguments that an old one lacks."""
+    arguments = tuple(spec.partitions), spec.unreduced, spec.reduced
+    return (_spec, arguments) if _spec(*arguments) == spec else tuple(spec.__reduce_ex__(4))
+
+
+def _spec(partitions: tuple[Any, ...], unreduced: frozenset[Any], reduced: frozenset[Any]) -> PartitionSpec:
+    return PartitionSpec(*partitions, unreduced=unreduced, reduced=reduced)
+
+
+reduction.register(PartitionSpec, _portable)

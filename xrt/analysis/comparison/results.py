@@ -13,6 +13,7 @@ from xrt.wording import plural
 Row = dict[str, Any]
 _NOISES = 4  # Eight sums under random signs give a norm only roughly.
 _SUMMING_ERROR = 1e-12  # The fingerprint's own sums are rounded too, in an order that depends on the mesh.
+_NO_FINGERPRINT = "one side has no fingerprint of it"
 _VERSION = re.compile(r"JAX \S+ ")
 
 
@@ -42,14 +43,17 @@ def changes(base: RepeatedCase, new: RepeatedCase) -> tuple[list[Row], int]:
 
 def _outputs(base: Execution, new: Execution) -> Iterator[Row]:
     before, after = ({row["leaf"]: row for row in side.outputs} for side in (base, new))
-    if not before or not after:  # That case failed before it had any, which is reported.
+    if not before or not after:
+        # A case may have failed before it had any, which is reported. Older runs stored none.
+        if base.status == new.status == "passed" and base.row["kind"] == new.row["kind"]:
+            yield from (change("output", at, "not compared", _NO_FINGERPRINT) for at in before | after)
         return
     yield from _new_and_gone("output", before, after)
     for leaf in (leaf for leaf in after if leaf in before):
         prints = [side[leaf]["fingerprint"] for side in (before, after)]
         noises = [side[leaf]["fingerprint_noise"] for side in (before, after)]
         if None in prints or not all(math.isfinite(at) for own in prints for at in own):
-            yield change("output", leaf, "not compared", "one side has no fingerprint of it")
+            yield change("output", leaf, "not compared", _NO_FINGERPRINT)
         elif None in noises and prints[0] != prints[1]:
             yield change("output", leaf, "not compared", "one side did not store its rounding noise")
         elif prints[0] != prints[1]:

@@ -90,7 +90,10 @@ def _of_side(side: Side) -> Facts:
 
 def facts(run: Run, config: Mapping[str, Any], side: str | None = None) -> Facts:
     # After a retry a host may be another machine. The last attempt speaks for it.
-    hosts = {row["host"]: row for row in run.hosts.sort_by("attempt").to_pylist() if row["side"] == side}
+    hosts: dict[int, Row] = {}
+    for row in (row for row in run.hosts.sort_by("attempt").to_pylist() if row["side"] == side):
+        # A gang that only launched processes did not learn its NUMA policy.
+        hosts[row["host"]] = row | {"numa": row["numa"] or hosts.get(row["host"], row)["numa"]}
     kinds = {row["device"]: row["kind"] for row in run.devices.sort_by("attempt").to_pylist()}
     devices = ", ".join(sorted(f"{count} x {kind}" for kind, count in Counter(kinds.values()).items()))
     pod = config.get("pod", {})

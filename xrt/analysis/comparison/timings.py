@@ -113,9 +113,9 @@ def _row(timing: Timing, base: np.ndarray, new: np.ndarray, ratios: intervals.Ra
     logs, limit = ratios.logs, math.log1p(margin)
     is_slower = logs > np.maximum(ratios.wide, limit)
     may_be_slower, halves = logs + ratios.narrow > limit, ratios.wide
-    culprits = _culprits(timing.views, logs, is_slower)
+    culprits = _culprits(timing.views, ratios, is_slower, limit) if is_slower.any() else []
     if is_slower.any():
-        verdict, shown = "slower", culprits[0] if culprits else int(np.argmax(is_slower))
+        verdict, shown = "slower", next(at for at in (*culprits, *range(len(logs))) if is_slower[at])
     elif -logs[0] > max(ratios.wide[0], limit) and not may_be_slower.any():
         verdict, shown = "faster", 0
     elif not may_be_slower.any() and logs[0] - ratios.narrow[0] >= -limit:
@@ -135,6 +135,7 @@ def _row(timing: Timing, base: np.ndarray, new: np.ndarray, ratios: intervals.Ra
         "low": math.exp(log - half) if half < _WIDEST else None,
         "high": math.exp(log + half) if half < _WIDEST else None,
         "slow_hosts": [timing.views[at]._asdict() for at in culprits],
+        "of_host": timing.views[shown].host,  # Whose the figures are. None is the pod's typical device.
         "base_seconds": math.exp(base[:, shown].mean()),
         "new_seconds": math.exp(new[:, shown].mean()),
         "base_trials": np.exp(base[:, shown]).tolist(),
@@ -142,11 +143,14 @@ def _row(timing: Timing, base: np.ndarray, new: np.ndarray, ratios: intervals.Ra
     }
 
 
-def _culprits(views: Sequence[View], logs: np.ndarray, is_slower: np.ndarray) -> list[int]:
-    """The slower hosts that stand out, the worst first. In a collective all wait for one, and none does."""
-    found = []
+def _culprits(
+    views: Sequence[View], ratios: intervals.Ratios, is_slower: np.ndarray, limit: float
+) -> list[int]:
+    """The hosts that stand out from the others, the worst first. In a collective, all wait and none does."""
+    found, logs = [], ratios.logs
     for is_sending in (True, False):
         peers = [at for at, view in enumerate(views) if view != POD and view.is_sending == is_sending]
         usual = np.quantile(logs[peers], 0.5, method="lower") if peers else 0
-        found += [at for at in peers if is_slower[at] and usual < logs[at] / 2]
+        is_clear = is_slower | (logs - usual > ratios.narrow)
+        found += [at for at in peers if is_clear[at] and logs[at] > max(limit, 2 * usual)]
     return sorted(found, key=lambda at: -logs[at])

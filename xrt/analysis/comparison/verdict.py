@@ -3,6 +3,8 @@
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import pyarrow.compute as pc
+
 from xrt.analysis.comparison import cases, intervals, matching, results, setup, timings
 from xrt.analysis.comparison.matching import Pair
 from xrt.analysis.comparison.sides import BROKEN, Side, side_of_runs, sides_of_ab
@@ -12,6 +14,7 @@ from xrt.results.run import Run
 from xrt.wording import plural
 
 Row = dict[str, Any]
+TURN = "turn"  # The name of its event.
 STATUSES = {
     **{"regression": "failed", "failed": "failed", "undecided": "incomplete"},
     **{"inconclusive": "passed", "no_regression": "passed"},
@@ -54,11 +57,15 @@ def compare_sides(run: Run, *, is_over: bool | None = None) -> Row:
     found["failures"] = [
         f"{plural(n, 'case')} failed on both sides" for n in [len(found["still_failing"])] if n
     ]
+    turns = run.events.filter(pc.field("name") == TURN)["seconds"].to_pylist()
+    spent = {"budget": run.config["ab"]["budget"], "turn_seconds": turns, "fewest_rounds": fewest}
     if not (bool(run.conclusion) if is_over is None else is_over):
         found["gaps"].append("the run is unfinished")
     elif any(at["verdict"] == "inconclusive" and len(at["new_trials"]) < fewest for at in found["timings"]):
-        found["gaps"].append(f"it takes {fewest} rounds to call a timing slower, and it has had fewer")
-    return _concluded(found, margin) | {"budget": run.config["ab"]["budget"]}
+        found["gaps"].append(
+            f"it takes {fewest} rounds to call a timing slower, and there was no time for them"
+        )
+    return _concluded(found, margin) | spent
 
 
 def _compared(
