@@ -127,9 +127,9 @@ sys.addaudithook(note)
     return {"PYTHONPATH": str(folder)}, lambda: set(log.read_text().split())
 
 
-def documented(page, language):
-    """The first example in that language on a page of the manual."""
-    return (ROOT / "docs" / page).read_text().split(f"```{language}\n")[1].split("```")[0]
+def documented(page, language, number=1):
+    """An example in that language on a page of the manual."""
+    return (ROOT / "docs" / page).read_text().split(f"```{language}\n")[number].split("```")[0]
 
 
 def column(table, name):

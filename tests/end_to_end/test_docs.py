@@ -68,8 +68,9 @@ def test_the_comparisons_commands_run(tmp_path, monkeypatch):
     for name in ("before", "after"):
         with_cases(tmp_path / "runs" / name, {"params": {}, "timings": []})
     monkeypatch.chdir(tmp_path)
-    for line in documented("comparison.md", "sh").splitlines():
+    for line in [*documented("comparison.md", "sh", 2).splitlines(), documented("history.md", "sh")]:
         assert CliRunner().invoke(app, shlex.split(line, comments=True)[1:]).exit_code == 0
+    exec(documented("history.md", "python"), {"xrt": xrt})
 
 
 def test_the_queries_find_what_was_planted(tmp_path, monkeypatch):

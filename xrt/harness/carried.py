@@ -47,8 +47,8 @@ def unpickled(name: str) -> Any:
         python, settings, function = pickle.loads(PICKLED[name])
         if python != sys.version_info[:2]:  # Its bytecode would crash this one.
             raise ValueError(
-                f"it comes from a script on Python {python[0]}.{python[1]}, and pod.python is another version; "
-                "move the function into a module"
+                f"it comes from a script on Python {python[0]}.{python[1]}, and pod.python is another "
+                "version; move the function into a module"
             )
         for setting, value in settings.items():
             jax.config.update(setting, value)

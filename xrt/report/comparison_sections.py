@@ -9,6 +9,7 @@ from typing import Any
 
 from xrt.analysis.comparison import cases as case_lists
 from xrt.analysis.comparison.results import is_regression
+from xrt.analysis.comparison.setup import UNKNOWN_SETTING
 from xrt.analysis.comparison.wording import slow_hosts
 from xrt.report import text
 from xrt.wording import percent, plural
@@ -75,6 +76,9 @@ def advice(found: Row) -> tuple[str, str | None] | None:
             f"{drift} The sides differ in hardware, so store five runs of each and compare the two folders.",
             None,
         )
+    if UNKNOWN_SETTING in found["to_settle"]:
+        what = "The runs do not show what you changed. Store five runs of each side, or name the setting in:"
+        return f"{drift} {what}", found["to_settle"]
     return f"{drift} To settle them, run both settings in turns:", found["to_settle"]
 
 

@@ -149,7 +149,8 @@ def caveats(run: Run, summary: Row) -> Iterator[str]:
         yield f"It took {summary['attempts']} attempts. The findings of all of them are kept."
     if run.platform == "cpu":
         yield ON_CPU
-        if any(timing["share_of_ceiling"] for case in summary["cases"] for timing in case["timings"]):
+        timings = (timing for case in summary["cases"] for timing in case["timings"])
+        if not run.sides and any(timing["share_of_ceiling"] for timing in timings):
             yield "`peak` is the share of one thread's memcpy."
     yield from summary["notes"]
 

@@ -13,6 +13,7 @@ from xrt.wording import numbered
 
 Row = dict[str, Any]
 Facts = dict[tuple[str, str], str | None]
+UNKNOWN_SETTING = "KEY=VALUE"
 _GROUPS = ("version", "flag", "hardware", "setting")
 _OF_AN_INTERPRETER = ("python", "jax", "jaxlib", "libtpu", "numpy")
 
@@ -62,7 +63,7 @@ def command_to_settle(base: Side, new: Side, found: Sequence[Row]) -> str | None
         given["a"].append("pod.env.PYTHONPATH=FOLDER_OF_THE_OLD_CODE")
         given["b"].append("pod.env.PYTHONPATH=FOLDER_OF_THE_NEW_CODE")
     if not any(given.values()):
-        given = {key: ["KEY=VALUE"] for key in given}
+        given = {key: [UNKNOWN_SETTING] for key in given}
     options = [word for key in given for override in given[key] for word in (f"--{key}", override)]
     return shlex.join(["xrt", "ab", base.runs[-1].out, *options])
 

@@ -43,7 +43,8 @@ def of_runs(runs: Runs) -> History:
         Mark(at, name_of(plotted[at - 1]), name_of(plotted[at]), list(map(difference, rows)))
         for at, rows in changes.items()
     ]
-    charts = [_chart(name, course, plotted, marks) for name, course in _named(courses)]
+    longest_first = sorted(_named(courses), key=lambda named: -len(named[1].typical))
+    charts = [_chart(name, course, plotted, marks) for name, course in longest_first]
     about = (
         "Each point is one run in which the case passed. A numbered line marks a run whose versions, flags, "
         "hardware, settings or code differ from those of the run before, as listed under Changes. "
