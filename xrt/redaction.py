@@ -15,6 +15,7 @@ _SECRET_NAME = re.compile(
 _OF_THE_RUNTIME = re.compile(r"(XLA|LIBTPU|TPU|JAX|MEGASCALE|TF|NCCL|GLOO|OMP|MALLOC|GLIBC)_")
 _PLAIN_VALUE = re.compile(rf"[-+.,\d]{{,14}}|[A-Za-z]{{,{_SHORTEST_SECRET - 1}}}|{HIDDEN[:-1]}( \w+)?>")
 _SWITCH = re.compile(r"\d{,3}|true|false|auto", re.IGNORECASE)
+_HARMLESS = re.compile(r"^--xla_\w*pass|^\w*TOKENS\w*=\d+$")  # The compiler's passes, and counts of tokens.
 # A secret key often holds a slash, and pathlib drops one of a URI's two.
 _URI_KEYS = re.compile(r"(?:(?<=s3)|(?<=gs)):/+[^/:?\s]*:[^@\s]*(?:@[^/@?\s]*)*@|://[^/?\s]*:[^/?\s]*@")
 _ASSIGNMENT = re.compile(r"((?:--|[?&])[\w-]+=|\b[A-Z][A-Z0-9_]+(?:=|: +))([^\s&]+)")
@@ -35,7 +36,8 @@ def holds_secret(name: str, value: str) -> bool:
 
 
 def _is_secret(name: str, value: str) -> bool:
-    return bool(_SECRET_NAME.search(name) and not _SWITCH.fullmatch(value))
+    is_harmless = _SWITCH.fullmatch(value) or _HARMLESS.search(f"{name.rstrip('=: ')}={value}")
+    return bool(_SECRET_NAME.search(name) and not is_harmless)
 
 
 def _shown(name: str, value: str) -> str:

@@ -127,6 +127,26 @@ def test_a_failure_that_base_had_only_now_and_then_is_new(stored):
     assert (code, len(found["newly_failing"])) == (1, 1)
 
 
+def test_what_one_new_run_of_several_skipped_is_not_judged(stored):
+    checked, unchecked = ({"checks": [("sum", passed)]} for passed in (True, None))
+    base = ["--base", stored(case(status="error")), "--base", stored(case(**checked))]
+    for later in (SKIPPED, unchecked):
+        code, found = compare(*base, "--new", stored(case(**checked)), "--new", stored(case(**later)))
+        assert (code, details(found, "unjudged")[0].startswith("NEW skipped")) == (3, True)
+
+
+def test_a_folder_may_also_hold_drills_and_runs_of_ab(several, tmp_path):
+    base = several("base", *STEADY)
+    store(f"{base}/drill", case(ms=99), **DRILL)
+    store_rounds(f"{base}/ab", 1, lambda at: [case()], lambda at: [case()])
+    ended = invoke(base, f"{base}/4", "--json")
+    assert (
+        ended.exit_code,
+        ended.stderr.count("Left out"),
+        len(json.loads(ended.stdout)["base"]["runs"]),
+    ) == (0, 2, 4)
+
+
 def test_one_slow_host_is_named(stored):
     ended = invoke(stored(case()), stored(case(slow_host=2)), "--format", "markdown")
     assert ended.exit_code == 1

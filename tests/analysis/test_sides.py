@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from stored_sides import case, store_rounds
+from stored_sides import TRAITS, case, store_rounds
 from typer.testing import CliRunner
 
 import xrt
@@ -88,7 +88,8 @@ def test_only_a_failure_of_b_fails_the_run(tmp_path, a, b, verdict, status):
         ([1, 2], [2, 4], [(1, 2), (2, 4)]),
         ([1], [2, 3], [(1, 2), (1, 3)]),
         ([1, 2], [3], [(1, 3), (2, 3)]),
-        ([1, 2], [2], [(2, 2)]),
+        ([1, 2], [2], [(1, 2), (2, 2)]),
+        ([1, 2, 3], [2, 3], [(2, 2), (3, 3)]),
         ([1, 2], [3, 4, 5], []),
     ],
 )
@@ -100,3 +101,29 @@ def test_cases_whose_parameters_differ_are_paired(tmp_path, a, b, pairs):
     assert [(at["base_params"]["size"], at["params"]["size"]) for at in found["timings"]] == pairs
     assert len(found["only_in_base"]) == len(set(a) - {size for size, _ in pairs})
     assert CliRunner().invoke(app, ["show", str(tmp_path)], catch_exceptions=False).exit_code == 0
+
+
+SOAK = {"traits": TRAITS[:-1] + ', "judges_own_speed": true}', "stage": "soak"}
+
+
+@pytest.mark.parametrize(
+    ("a", "b", "gap"),
+    [
+        (lambda at: [case(2, status="error", runs=0)], [case(2)], "1 case could not be judged"),
+        (lambda at: [case(2, **(WRONG if at > 1 else {}))], [case(2)], "1 case could not be judged"),
+        (
+            lambda at: [case(2), case(3)],
+            [case(4), case(5), case(6)],
+            "B has nothing to set against 2 cases of A",
+        ),
+    ],
+)
+def test_a_case_that_was_not_compared_has_not_passed(tmp_path, a, b, gap):
+    sound = [case(stage="other")]
+    found = judged(tmp_path, 6, lambda at: sound + a(at), lambda at: sound + b)
+    assert (found["verdict"], found["gaps"]) == ("undecided", [gap])
+
+
+def test_the_speed_of_a_soak_is_said_not_to_be_compared(tmp_path):
+    found = judged(tmp_path, 1, wobbling(10, **SOAK), wobbling(100, **SOAK))
+    assert (found["gaps"], len(found["run_once"])) == (["no timing could be compared"], 1)

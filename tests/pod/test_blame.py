@@ -74,6 +74,7 @@ def stuck(*activities, launches=(5, 5, 5), alarm=None):
             "entered a collective here and none left",
         ),
         (stuck(BARRIER, COLLECTIVE, BARRIER), "hung_gang", None, "host 1 never left"),
+        (stuck(WORKING, WORKING, WORKING) | {"unfinished": ()}, "timeout", None, "finished too late"),
         (stuck(WORKING, WORKING, WORKING), "timeout", None, "none is accused"),
         (
             stuck(BARRIER, COMPILING, BARRIER, alarm=Alarm("", compilers={1})),

@@ -1,5 +1,6 @@
 """Many runs, read as one."""
 
+import json
 import shutil
 
 import duckdb
@@ -52,3 +53,13 @@ def test_a_damaged_run_in_a_folder_is_named_and_not_left_out(runs):
     for path in (runs, runs / "monday"):
         with pytest.raises(xrt.InputError, match=r"monday is not a run: it has no run\.json"):
             xrt.load_runs(path)
+
+
+def test_older_runs_are_told_apart_by_how_they_began_and_not_by_their_folders(tmp_path):
+    for day in ("monday", "copy", "tuesday"):
+        shutil.copytree(FORMAT_1, tmp_path / day / "run")
+    manifest = tmp_path / "tuesday" / "run" / "run.json"
+    manifest.write_text(
+        json.dumps(json.loads(manifest.read_text()) | {"started": "2027-01-01T00:00:00+00:00"})
+    )
+    assert len(xrt.load_runs(*tmp_path.iterdir())) == 2

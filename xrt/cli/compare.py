@@ -13,6 +13,7 @@ from xrt.report import text
 from xrt.wording import unknown
 
 if TYPE_CHECKING:
+    from xrt.results.history import Runs
     from xrt.results.run import Run
 
 Margin = Annotated[
@@ -62,11 +63,20 @@ def compare(
 
 
 def _runs(name: str, first: str | None, more: list[str] | None) -> "list[Run]":
-    from xrt.results.history import load_runs
+    from xrt.results.history import Runs, load_runs
 
     if not (paths := [*([] if first is None else [first]), *(more or [])]):
         raise InputError(f"{name} is missing; give a run, or a folder of runs")
-    return list(load_runs(*paths))
+    return list(Runs(run for path in paths for run in _ordinary(load_runs(path))))
+
+
+def _ordinary(runs: "Runs") -> "list[Run]":
+    """A folder of runs also collects drills and runs of `xrt ab`, which say nothing of how runs differ."""
+    kept = [run for run in runs if not (run.sides or run.drill)] or list(runs)
+    for run in (run for run in runs if run not in kept):
+        why = "it is a run of `xrt ab`" if run.sides else "it is a drill"
+        text.console(stderr=True).print(f"Left out {run.out}: {why}.", soft_wrap=True)
+    return kept
 
 
 def _chosen_format(form: str | None, as_json: bool) -> str:

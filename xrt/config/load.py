@@ -155,7 +155,9 @@ def _fitted(given: dict[str, Any], schema: type, prefix: str = "") -> dict[str, 
             if value is None:
                 continue
             if not isinstance(value, dict):
-                raise InputError(f"{key}: expected a mapping of keys to values, found {value!r}")
+                # Variables may be secrets, so they are not quoted.
+                found = ", as in pod.env.NAME=VALUE" if key == "pod.env" else f", found {value!r}"
+                raise InputError(f"{key}: expected a mapping of keys to values{found}")
         elif isinstance(value, dict) or _is_nested_list(value):
             raise InputError(f"{key}: expected a plain value, found {value!r}")
         fitted[name] = _fitted(value, types[name], f"{key}.") if is_section else _spelt(value, types[name])

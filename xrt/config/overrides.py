@@ -44,6 +44,8 @@ def apply(raw: Any, override: str) -> None:
         try:
             raw[_place(raw, name, key)] = strict_yaml.parse(text)
         except ValueError as error:
+            if key_of(override)[:2] == ["pod", "env"]:  # It may hold a secret, which YAML's message quotes.
+                raise InputError(f"cannot read the value of {key} as YAML; check its quotes") from None
             problem = str(error).removeprefix("line 1: ")
             raise InputError(f"cannot read the override '{override}': {problem}") from None
 

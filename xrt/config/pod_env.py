@@ -27,7 +27,9 @@ def checked(given: Mapping[str, Any]) -> dict[str, str]:
 
 def _value(name: str, value: object) -> str:
     if not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII):
-        raise InputError(f"pod.env: expected a variable's name, such as XLA_FLAGS, found {name!r}")
+        raise InputError(
+            f"pod.env: expected a variable's name, such as XLA_FLAGS, found {name.partition('=')[0]!r}"
+        )
     if name in _KEYS_INSTEAD:
         raise InputError(f"pod.env.{name} would have no effect; set {_KEYS_INSTEAD[name]} instead")
     if not isinstance(value, str | int | float):

@@ -1,8 +1,10 @@
 """The two sides of `xrt ab`, and what they may differ in."""
 
 import json
+import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
+from pathlib import Path
 from typing import Any
 
 from xrt.config import interpolation, pod_env
@@ -40,7 +42,26 @@ def load_sides(
                     f"--{side}: pod.env.{name} is a secret, and a run stores what each side was given. "
                     "Give it to both sides, outside --a and --b"
                 )
+    if a.pod.env.get("PYTHONPATH") != b.pod.env.get("PYTHONPATH"):
+        for config in (a, b):
+            _refuse_hidden_code(config.pod.env.get("PYTHONPATH", ""))
     return sides
+
+
+def _refuse_hidden_code(folders: str) -> None:
+    """Both sides would import the same code, and so seem equal."""
+    for folder in map(Path, filter(None, folders.split(os.pathsep))):
+        if not folder.exists():
+            raise InputError(f"pod.env.PYTHONPATH: {folder} does not exist")
+        if not folder.samefile(".") and (hidden := _modules(folder) & _modules(Path())):
+            raise InputError(
+                f"pod.env.PYTHONPATH: the working directory has its own {min(hidden)}, which would be "
+                f"imported in place of the one in {folder}. Run this from a folder that holds neither"
+            )
+
+
+def _modules(folder: Path) -> set[str]:
+    return {at.stem for at in folder.glob("*.py")} | {at.parent.name for at in folder.glob("*/*.py")}
 
 
 def overrides_between(base: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:

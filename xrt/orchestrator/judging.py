@@ -48,6 +48,8 @@ def _baseline(config: Config) -> Run | None:
         run = load_run(config.accept.baseline)
     except InputError as error:
         raise InputError(f"accept.baseline: {error}") from None
+    if run.sides:
+        raise InputError(f"accept.baseline: {run.out} is a run of `xrt ab`, which holds two settings")
     if run.drill or not run.timings.num_rows:
         why = "was a drill" if run.drill else "holds no timings"
         raise InputError(f"accept.baseline: {run.out} {why}")

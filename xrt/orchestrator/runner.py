@@ -138,8 +138,9 @@ def _open(location: str, described: Mapping[str, Any], earlier: Run | None) -> R
     if not earlier:
         facts = {"versions": rollcall.versions(), "working_directory": str(Path.cwd())}
         return RunStore.create(location, **described, **facts)
-    # The budget that a run of `xrt ab` was last given is the one that it has used up.
-    return RunStore.reopen(location, **described if earlier.sides else {})
+    # More rounds may be added to a run of `xrt ab` that had its verdict, under a new budget.
+    reopened = {**described, "status": "incomplete", "conclusion": None} if earlier.sides else {}
+    return RunStore.reopen(location, **reopened)
 
 
 def _drive(pipeline: Pipeline, flow: Workflow, store: RunStore) -> None:

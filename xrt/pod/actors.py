@@ -28,6 +28,7 @@ from xrt.pod.slice_logs import SliceLogs, Worker
 from xrt.pod.watchdog import Alarm, Watchdog
 from xrt.pod.worker import WATCH_GROUP
 from xrt.runtime.crashes import crash_cause
+from xrt.runtime.interpreter import Interpreter
 from xrt.topology.wiring import Site
 
 _POLL_SECONDS = 0.1
@@ -62,7 +63,7 @@ class Actors:
         self.identities: dict[int, HostProcess] = {}  # Known once the hosts have answered the roll call.
         self.sites: Sequence[Site] = ()  # Known once they have joined.
         resources = {name: amount for name, amount in reservation.bundle.items() if name != "CPU"}
-        kind, *more = (Relay, pod.python) if pod.python else (Host,)
+        kind, *more = (Relay, Interpreter(pod.python, pod.env)) if pod.python else (Host,)
         actor_class = ray.remote(concurrency_groups={WATCH_GROUP: 1})(kind)  # type: ignore[call-overload]
         self.handles = [
             actor_class.options(

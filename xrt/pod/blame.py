@@ -223,6 +223,8 @@ def _hang(evidence: Evidence) -> list[Finding]:
             for at in stragglers
         }
         return evidence.accuse("hung_host", reasons)
+    if not unfinished:
+        return [Finding("timeout", f"the hosts finished too late {doing} ({alarm.words})")]
     inside = [host for host in unfinished if evidence.pulses[host].activity == activity.COLLECTIVE]
     stuck = inside or unfinished
     who = "none" if len(stuck) == len(evidence.called) else f"{numbered('host', stuck)} never"

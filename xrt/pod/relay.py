@@ -27,18 +27,20 @@ _PR_SET_PDEATHSIG = 1
 class Relay:
     """It ends when that process does, whose errors go to the same log. So blame treats the two as one."""
 
-    def __init__(self, host: int, slices: int, python: str) -> None:
+    def __init__(self, host: int, slices: int, interpreter: Interpreter) -> None:
         (self._calls, calls), (self._pulses, pulses) = multiprocessing.Pipe(), multiprocessing.Pipe()
         self._refusal: str | None = None
         worker, variables = RayWorker.here(), host_environment.as_started()
         try:
-            process = Interpreter(python).start(f"{__name__}:serve", [calls, pulses], variables)
+            process = interpreter.start(f"{__name__}:serve", [calls, pulses], variables)
             _ask(self._calls, (host, slices, worker))
         except InputError as error:
             self._refusal = str(error).removeprefix("pod.python: ")
         except (EOFError, ConnectionError):
             process.wait()
-            self._refusal = unusable(python, Path(worker.log).read_text(errors="replace").splitlines()[-1])
+            self._refusal = unusable(
+                interpreter, Path(worker.log).read_text(errors="replace").splitlines()[-1]
+            )
         else:
             threading.Thread(target=lambda: os._exit(process.wait()), daemon=True).start()
 

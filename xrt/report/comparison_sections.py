@@ -22,6 +22,7 @@ _GATING = {"newly_failing": "Newly failing", "unjudged": "Could not be judged"}
 _OTHERS = {
     "still_failing": "Failing on both sides",
     "newly_passing": "Newly passing",
+    "run_once": "Run once",
     "run_by_neither": "Run by neither",
     "only_in_base": "Only in {}",
     "only_in_new": "Only in {1}",

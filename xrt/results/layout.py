@@ -1,8 +1,10 @@
 """The names inside a run's folder, shared by the writer and the reader."""
 
 import hashlib
+import json
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
+from typing import Any
 
 import pyarrow as pa
 
@@ -23,6 +25,14 @@ _PART = re.compile(rf"({CASE_PREFIX}|{RUN_PREFIX})-(\d+)-(\d+)\.parquet")
 _COMMITS = b"xrt.commits"
 _FETCHED_AT_ONCE = 64
 CaseKey = tuple[str, str]  # The stage's name and the case's id.
+
+
+def id_of(manifest: Mapping[str, Any]) -> str:
+    """An older run has none. What it began with tells it from other runs, and not from its own copies."""
+    if "id" in manifest:
+        return str(manifest["id"])
+    began = [manifest.get(name) for name in ("started", "working_directory", "config")]
+    return hashlib.sha256(json.dumps(began).encode()).hexdigest()[:32]
 
 
 def part_name(prefix: str, attempt: int, number: int) -> str:

@@ -51,7 +51,7 @@ class Run:
         configs = [side["config"] for side in self.sides.values()] or [self.config]
         self.drill: str | None = next(filter(None, (at.get("drill", {}).get("kind") for at in configs)), None)
         self._notes: list[str] = manifest.get("notes") or []
-        self.id: str = manifest.get("id") or split(self.out)[1]
+        self.id = layout.id_of(manifest)
         self.started: str | None = manifest.get("started")
         self._started_in: str | None = manifest.get("working_directory")
         self._contents: dict[str, Any] = manifest.get("contents") or {"cases": 0, "parts": []}

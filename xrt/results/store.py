@@ -81,7 +81,8 @@ class RunStore:
             with store._closed_on_error():
                 store._stake()
                 store._take_stock()
-                store.manifest.update(manifest)
+                if manifest:
+                    store._write_manifest(manifest)
         return store
 
     def __enter__(self) -> Self:
@@ -252,7 +253,7 @@ class RunStore:
             self._run_parts[table].add(part)
 
     def _write_parts(self, part: str, tables: Mapping[str, pa.Table]) -> None:
-        marked = {name: with_run_id(rows, self.manifest.get("id", "")) for name, rows in tables.items()}
+        marked = {name: with_run_id(rows, layout.id_of(self.manifest)) for name, rows in tables.items()}
         layout.write_parts(self._folder, part, marked)
 
     def _write_manifest(self, facts: Mapping[str, Any]) -> None:

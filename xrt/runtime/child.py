@@ -67,7 +67,7 @@ def confirm_runs_xrt(interpreter: Interpreter, seconds: float) -> None:
             try:
                 child.ask(None)
             except NoAnswerError as error:
-                raise InputError(f"pod.python: {unusable(interpreter.python, str(error))}") from None
+                raise InputError(f"pod.python: {unusable(interpreter, str(error))}") from None
 
 
 def echo(pipe: Connection) -> None:

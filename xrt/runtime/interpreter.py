@@ -64,9 +64,10 @@ def is_installed_libtpu(path: str) -> bool:
     return path.endswith("-packages/libtpu/libtpu.so")
 
 
-def unusable(python: str, last_words: str) -> str:
+def unusable(interpreter: Interpreter, last_words: str) -> str:
     return (
-        f"{python} cannot run xrt: {last_words}. It needs Python 3.11 or later, with this same xrt installed"
+        f"{interpreter.python} cannot run xrt: {last_words}. "
+        "It needs Python 3.11 or later, with this same xrt installed"
     )
 
 

@@ -6,7 +6,7 @@ from xrt.analysis.comparison.sides import BROKEN, RepeatedCase
 
 LISTS = (
     *("newly_failing", "unjudged", "still_failing", "newly_passing"),
-    *("run_by_neither", "only_in_base", "only_in_new"),
+    *("run_by_neither", "only_in_base", "only_in_new", "run_once"),
 )
 
 
@@ -30,14 +30,27 @@ def changes(
         yield ("unjudged", why) if was_run else ("run_by_neither", f"{base.status}, then {new.status}")
     elif base.status == "pending":
         yield "unjudged", f"{names[0]} has not run it"
-    elif base.status != "passed":
-        yield "newly_passing", ": ".join(filter(None, [f"{base.status} in {names[0]}", base.reason]))
+    elif base.with_status("passed"):
+        yield from (("unjudged", f"{names[1]} skipped {what}") for what in dict.fromkeys(_skipped(base, new)))
+        if base.status in BROKEN:
+            yield "newly_passing", f"{base.status} now and then in {names[0]}"
+    elif base.status == "error" and any(at.measurements or at.outputs for at in new.executions):
+        # It may have been the pod's doing, and it leaves nothing to hold the new side to.
+        yield "unjudged", f"{names[0]} ended in an error: {base.reason}"
     else:
-        before, after = base.worst, new.worst
+        yield "newly_passing", ": ".join(filter(None, [f"{base.status} in {names[0]}", base.reason]))
+
+
+def _skipped(base: RepeatedCase, new: RepeatedCase) -> Iterator[str]:
+    """In any trial of the new side, of what the base passed."""
+    latest = base.with_status("passed")[-1]
+    for execution in new.executions:
+        if execution.status == "skipped":
+            yield f"it: {execution.row['reason']}"
         for check in sorted(
-            (before.passed_checks - before.skipped_checks.keys()) & after.skipped_checks.keys()
+            (latest.passed_checks - latest.skipped_checks.keys()) & execution.skipped_checks.keys()
         ):
-            yield "unjudged", f"{names[1]} skipped the check {check}: {after.skipped_checks[check]}"
+            yield f"the check {check}: {execution.skipped_checks[check]}"
 
 
 def _failure(base: RepeatedCase | None, new: RepeatedCase) -> tuple[str, str]:

@@ -54,7 +54,7 @@ def _places(*sides: Sequence[RepeatedCase]) -> list[list[str]]:
     places = [[""] * len(side) for side in sides]
     for name in {name for side in settings for case in side for name in case}:
         ours, theirs = swept = [list(dict.fromkeys(case.get(name) for case in side)) for side in settings]
-        if min(map(len, swept)) == 1 and set(ours).isdisjoint(theirs):
+        if min(map(len, swept)) == 1 and set(ours) != set(theirs):
             continue  # One value stands against each of the other side's.
         is_by_position = len(ours) == len(theirs) and set(ours) != set(theirs)
         for side, values, own in zip(settings, swept, places, strict=True):

@@ -15,7 +15,7 @@ Row = dict[str, Any]
 Facts = dict[tuple[str, str], str | None]
 UNKNOWN_SETTING = "KEY=VALUE"
 _GROUPS = ("version", "flag", "hardware", "setting")
-_OF_AN_INTERPRETER = ("python", "jax", "jaxlib", "libtpu", "numpy")
+_OF_AN_INTERPRETER = ("jax", "jaxlib", "libtpu", "numpy", "python")
 
 
 def differences(base: Side, new: Side) -> list[Row]:
@@ -45,39 +45,32 @@ def edits(pairs: Iterable[tuple[RepeatedCase, RepeatedCase]]) -> list[Row]:
     ]
 
 
-def command_to_settle(base: Side, new: Side, found: Sequence[Row]) -> str | None:
-    """The `xrt ab` that runs both sides' settings. There is none if they differ in hardware."""
+def command_to_settle(base: Side, new: Side, edited: Sequence[Row]) -> str | None:
+    """The `xrt ab` that runs the settings of each side's latest run. There is none for other hardware."""
+    configs = [side.configs[-1] for side in (base, new)]
+    found = changed(facts(base.runs[-1], configs[0]), facts(new.runs[-1], configs[1]))
     if any(row["group"] == "hardware" and row["name"] not in ("host names", "numa") for row in found):
         return None
-    configs = [side.configs[-1] for side in (base, new)]
     given = {"a": list[str](), "b": sides.overrides_between(*configs)}
-    for row in found:
-        for key, value in (("a", row["base"]), ("b", row["new"])):
-            if not any(at.startswith("pod.python=") for at in given[key]) and _needs_interpreter(
-                row, configs
-            ):
-                given[key].append(f"pod.python=PYTHON_WITH_{row['name'].upper()}_{value}")
-            elif row["group"] == "flag" and value and _needs_variable(configs):
-                given[key].append(f"pod.env.{row['name']}={value}")
-    if any(row["group"] == "code" for row in found):
-        given["a"].append("pod.env.PYTHONPATH=FOLDER_OF_THE_OLD_CODE")
-        given["b"].append("pod.env.PYTHONPATH=FOLDER_OF_THE_NEW_CODE")
+    versions = {row["name"]: row for row in found if row["group"] == "version"}
+    upgraded = next((versions[name] for name in _OF_AN_INTERPRETER if name in versions), None)
+    for key, column, age in (("a", "base", "OLD"), ("b", "new", "NEW")):
+        if upgraded and _agree(configs, "python"):
+            given[key].append(f"pod.python=PYTHON_WITH_{upgraded['name'].upper()}_{upgraded[column]}")
+        if _agree(configs, "flags", "env"):  # Then any difference in flags came from outside the configs.
+            given[key] += [
+                f"pod.env.{at['name']}={at[column] or ''}" for at in found if at["group"] == "flag"
+            ]
+        if edited:
+            given[key].append(f"pod.env.PYTHONPATH=FOLDER_OF_THE_{age}_CODE")
     if not any(given.values()):
         given = {key: [UNKNOWN_SETTING] for key in given}
     options = [word for key in given for override in given[key] for word in (f"--{key}", override)]
     return shlex.join(["xrt", "ab", base.runs[-1].out, *options])
 
 
-def _needs_interpreter(row: Row, configs: Sequence[Row]) -> bool:
-    is_named = len({config.get("pod", {}).get("python") for config in configs}) > 1
-    return row["group"] == "version" and row["name"] in _OF_AN_INTERPRETER and not is_named
-
-
-def _needs_variable(configs: Sequence[Row]) -> bool:
-    """Whether a difference in flags came from outside the configs."""
-    ours, theirs = (
-        [config.get("pod", {}).get(key) or None for key in ("flags", "env")] for config in configs
-    )
+def _agree(configs: Sequence[Row], *keys: str) -> bool:
+    ours, theirs = ([config.get("pod", {}).get(key) or None for key in keys] for config in configs)
     return ours == theirs
 
 

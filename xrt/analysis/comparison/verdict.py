@@ -7,7 +7,7 @@ import pyarrow.compute as pc
 
 from xrt.analysis.comparison import cases, intervals, matching, results, setup, timings
 from xrt.analysis.comparison.matching import Pair
-from xrt.analysis.comparison.sides import BROKEN, Side, side_of_runs, sides_of_ab
+from xrt.analysis.comparison.sides import BROKEN, RepeatedCase, Side, side_of_runs, sides_of_ab
 from xrt.analysis.comparison.timings import Timing
 from xrt.errors import InputError
 from xrt.results.run import Run
@@ -35,7 +35,8 @@ def compare(base_runs: Sequence[Run], new_runs: Sequence[Run], margin: float | N
     found = _compared(base, new, pairs, judge)
     found["regressions"] += _failed_by_pipeline(base, new) if not found["newly_failing"] else []
     found["gaps"] += ["NEW is unfinished"] * any(run.status == "incomplete" for run in new_runs)
-    return _concluded(found, chosen) | {"to_settle": setup.command_to_settle(base, new, found["differences"])}
+    command = setup.command_to_settle(base, new, setup.edits((at, to) for at, to in pairs if at and to))
+    return _concluded(found, chosen) | {"to_settle": command}
 
 
 def compare_sides(run: Run, *, is_over: bool | None = None) -> Row:
@@ -43,13 +44,24 @@ def compare_sides(run: Run, *, is_over: bool | None = None) -> Row:
     a, b = sides_of_ab(run)
     margin = run.config["ab"]["margin"] or (intervals.CPU if run.platform == "cpu" else intervals.TPU).margin
 
+    untimed: dict[RepeatedCase, None] = {}
+
     def judge(timing: Timing, count: int) -> Row | str | None:
         if timing.case.row["traits"].get("judges_own_speed"):  # It runs once, and for long.
+            untimed[timing.case] = None
             return None
         is_paired = timing.base.keys() & timing.new.keys()
-        return timings.judged_by_rounds(timing, count, margin) if is_paired else "no round has both sides"
+        row = timings.judged_by_rounds(timing, count, margin) if is_paired else None
+        if timing.base_case.status in BROKEN and (row is None or row["verdict"] == "inconclusive"):
+            return f"A stopped passing before its speed was settled: {timing.base_case.reason}"
+        return row or "no round has both sides"
 
     found = _compared(a, b, matching.by_stage(a.cases, b.cases), judge)
+    found["run_once"] = [case.named() | {"detail": "its speed was not compared"} for case in untimed]
+    found["gaps"] += ["no timing could be compared"] * bool(untimed and not found["timings"])
+    # A stage that was taken out on purpose is another matter.
+    if lonely := [row for row in found["only_in_base"] if row["stage"] in {case.stage for case in b.cases}]:
+        found["gaps"].append(f"B has nothing to set against {plural(len(lonely), 'case')} of A")
     ended = [
         {at.trial for case in side.cases for at in case.with_status("passed", *BROKEN)} for side in (a, b)
     ]

@@ -22,6 +22,8 @@ def headline(found: Row) -> tuple[str, str]:
         "{} unchanged": (found["leaves_compared"] - changed, "output"),
         "{} in the results": (len(found["changes"]), "difference"),
         f"{{}} only in {found['base']['name']}": (len(found["only_in_base"]), "case"),
+        "the speed of {} not compared": (len(found["run_once"]), "case"),
+        "{} newly passing": (len(found["newly_passing"]), "case"),
         "{} failing on both sides": (len(found["still_failing"]), "case"),
     }
     said += [words.format(plural(*count)) for words, count in counts.items() if count[0]]
