@@ -64,7 +64,7 @@ def test_each_side_has_its_own_interpreter_and_variables_in_its_reference_hosts_
     ended, seen = in_turns(tmp_path, python, 3)
     assert ended.returncode == 1, ended.stdout + ended.stderr
     assert ended.stdout.startswith("REGRESSION: 1 output changed by more than rounding")
-    assert ("output scaled changed by about 0.33" in ended.stdout, "output kept" in ended.stdout) == (
+    assert ("build: output scaled changed by about 0.33" in ended.stdout, "output kept" in ended.stdout) == (
         True,
         False,
     )

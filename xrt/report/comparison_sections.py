@@ -130,7 +130,9 @@ def _changes(title: str, changes: list[Row], name: Namer, most_rows: int) -> Sec
 
     def line(row: Row) -> str:
         how = {"changed": "changed", "fixed": "now passes", "not compared": "was not compared"}
-        said = f"{row['what']} {row['name']} {how.get(row['change'], 'is ' + row['change'])}"
+        # The name of a leaf says what it is.
+        subject = row["name"] if row["what"] == "output" else f"{row['what']} {row['name']}"
+        said = f"{subject} {how.get(row['change'], 'is ' + row['change'])}"
         if row["what"] == "known fault":  # Its name is a sentence.
             said = f"known fault is {row['change']}: {row['name']}"
         if row["detail"]:
