@@ -5,7 +5,7 @@ import json
 import stored_runs
 
 from xrt.config.load import load_config
-from xrt.config.sides import Setting
+from xrt.config.sides import SideConfig
 from xrt.orchestrator.resumption import description
 from xrt.results.store import RunStore
 from xrt.results.tables import make_table
@@ -53,5 +53,5 @@ def store_rounds(folder, rounds, a, b, given=("pod.env.X=1",), **manifest):
         for row, tables in turn(at)
     ]
     config = load_config("smoke")
-    described = description(config, {"a": Setting([], config), "b": Setting(given, config)})
+    described = description(config, {"a": SideConfig([], config), "b": SideConfig(given, config)})
     return store(folder, *cases, **{"conclusion": "over"} | described | manifest)

@@ -45,7 +45,7 @@ def test_the_tables_are_documented_as_they_are():
     rows = re.findall(
         r"^\| `(\w+)` \|.*\| (.*) \|$", (ROOT / "docs" / "results.md").read_text(), re.MULTILINE
     )
-    listed = {table: [*columns.split(", "), "attempt"] for table, columns in rows}
+    listed = {table: [*columns.split(", "), "attempt", "run_id"] for table, columns in rows}
     assert listed == {table: schema.names for table, schema in SCHEMAS.items()}
 
 

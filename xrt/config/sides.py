@@ -18,16 +18,16 @@ _OWN_KEYS = (
 
 
 @dataclass(frozen=True)
-class Setting:
+class SideConfig:
     given: Sequence[str]  # The overrides of this side alone.
     config: Config
 
 
 def load_sides(
     load: Callable[[Sequence[str]], Config], shared: Sequence[str], given: Mapping[str, Sequence[str]]
-) -> dict[str, Setting]:
+) -> dict[str, SideConfig]:
     """`load` gives the config with some overrides. A side's own come last, and so win."""
-    sides = {side: Setting(own, load([*shared, *own])) for side, own in given.items()}
+    sides = {side: SideConfig(own, load([*shared, *own])) for side, own in given.items()}
     a, b = (setting.config for setting in sides.values())
     if fixed := [key for key in _unequal(asdict(a), asdict(b)) if not _is_own(key)]:
         raise InputError(

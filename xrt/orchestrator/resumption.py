@@ -12,7 +12,7 @@ from xrt.config import pod_env
 from xrt.config.load import restore_config
 from xrt.config.schema import Config
 from xrt.config.shipped import named_pipelines
-from xrt.config.sides import Setting, flattened
+from xrt.config.sides import SideConfig, flattened
 from xrt.errors import InputError
 from xrt.orchestrator.planning.planner import PlannedCase
 from xrt.pod import rollcall
@@ -34,18 +34,18 @@ def storable(config: Config) -> dict[str, Any]:
     return asdict(replace(config, out=config.out and without_keys(config.out), pod=pod))
 
 
-def description(config: Config, sides: Mapping[str, Setting]) -> dict[str, Any]:
+def description(config: Config, sides: Mapping[str, SideConfig]) -> dict[str, Any]:
     """What run.json says of them."""
     stored = {side: {"given": list(at.given), "config": storable(at.config)} for side, at in sides.items()}
     return {"config": storable(config)} | ({"sides": stored} if sides else {})
 
 
-def to_resume(run: Run, overrides: Sequence[str]) -> tuple[Config, dict[str, Setting]]:
+def to_resume(run: Run, overrides: Sequence[str]) -> tuple[Config, dict[str, SideConfig]]:
     def resumed(stored: Mapping[str, Any]) -> Config:
         return replace(_config_of(run, stored, overrides), out=run._folder.address, resume=True)
 
     return resumed(run.config), {
-        key: Setting(at["given"], resumed(at["config"])) for key, at in run.sides.items()
+        key: SideConfig(at["given"], resumed(at["config"])) for key, at in run.sides.items()
     }
 
 
@@ -68,7 +68,7 @@ def _config_of(run: Run, stored: Mapping[str, Any], overrides: Sequence[str]) ->
     return replace(config, pipeline=str(next(filter(Path.is_file, places), path)))
 
 
-def refuse_changes(run: Run, config: Config, sides: Mapping[str, Setting]) -> None:
+def refuse_changes(run: Run, config: Config, sides: Mapping[str, SideConfig]) -> None:
     if bool(run.sides) != bool(sides):
         raise _refusal(run.out, f"it was begun by `xrt {'ab' if run.sides else 'run'}`")
     configs = [(run.sides[key]["config"], at.config) for key, at in sides.items()] or [(run.config, config)]
@@ -81,7 +81,7 @@ def refuse_changes(run: Run, config: Config, sides: Mapping[str, Setting]) -> No
 
 
 def has_work_left(run: Run, config: Config) -> bool:
-    if run.sides and config.ab.budget > run.config["ab"]["budget"]:
+    if run.sides and config.ab.budget > restore_config(run.config).ab.budget:
         return True
     return run.status == "incomplete" or (not run.passed and "error" in run.cases["status"].to_pylist())
 

@@ -20,7 +20,7 @@ from xrt.results.tables import Finding
 Row = dict[str, Any]
 
 
-class Rounds:
+class RoundRunner:
     """A round is one turn of each side. The order alternates, A B B A, so that drift falls on both alike."""
 
     def __init__(

@@ -9,7 +9,7 @@ from typing import Any
 from xrt.config.flags import load_flag_sets
 from xrt.config.schema import AbConfig, AcceptConfig, Config, ScalingConfig
 from xrt.config.shipped import named_pipelines
-from xrt.config.sides import Setting
+from xrt.config.sides import SideConfig
 from xrt.errors import InputError, StoreError
 from xrt.harness.sandbox import Sandboxes
 from xrt.harness.user_code import with_users_traceback
@@ -20,7 +20,7 @@ from xrt.orchestrator.judging import check_acceptance
 from xrt.orchestrator.pipelines import Pipeline, find_pipeline, loaded_pipeline, refuse_shadows
 from xrt.orchestrator.planning.planner import Planner, known_shape
 from xrt.orchestrator.progress import Progress
-from xrt.orchestrator.rounds import Rounds
+from xrt.orchestrator.rounds import RoundRunner
 from xrt.orchestrator.workflow import Workflow
 from xrt.pod import rollcall
 from xrt.pod.errors import PodError
@@ -48,7 +48,7 @@ def resume_run(path: str, overrides: Sequence[str], progress: Progress) -> Run:
         raise
 
 
-def run_config(config: Config, sides: Mapping[str, Setting], progress: Progress) -> Run:
+def run_config(config: Config, sides: Mapping[str, SideConfig], progress: Progress) -> Run:
     """Raises InputError for bad input. Any other failure ends in an `incomplete` run that says why.
 
     For `xrt ab` there are two `sides`, and `config` is that of the first.
@@ -82,7 +82,7 @@ def run_config(config: Config, sides: Mapping[str, Setting], progress: Progress)
         ):
             try:
                 if sides:
-                    store.finish(Rounds(planners, pipeline, gangs, store, progress).run())
+                    store.finish(RoundRunner(planners, pipeline, gangs, store, progress).run())
                 else:
                     _drive(pipeline, Workflow(planners[None], gangs, store, progress), store)
                 gangs.finish()

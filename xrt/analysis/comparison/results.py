@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from xrt.analysis.comparison.sides import Execution, RepeatedCase
+from xrt.analysis.comparison.sides import CaseRows, RepeatedCase
 from xrt.config.values import format_size
 from xrt.wording import plural
 
@@ -41,7 +41,7 @@ def changes(base: RepeatedCase, new: RepeatedCase) -> tuple[list[Row], int]:
     return list(found.values()), compared
 
 
-def _outputs(base: Execution, new: Execution) -> Iterator[Row]:
+def _outputs(base: CaseRows, new: CaseRows) -> Iterator[Row]:
     before, after = ({row["leaf"]: row for row in side.outputs} for side in (base, new))
     if not before or not after:
         # A case may have failed before it had any, which is reported. Older runs stored none.
@@ -71,7 +71,7 @@ def _norm(sums: Sequence[float]) -> float:
     return math.hypot(*sums) / math.sqrt(len(sums))
 
 
-def _excuse(base: Execution, new: Execution) -> str | None:
+def _excuse(base: CaseRows, new: CaseRows) -> str | None:
     if base.row["traits"].get("target") != new.row["traits"].get("target"):
         return "the sides run different functions"
     if base.seed != new.seed:
@@ -81,7 +81,7 @@ def _excuse(base: Execution, new: Execution) -> str | None:
     return None
 
 
-def _checks(base: Execution, new: Execution) -> Iterator[Row]:
+def _checks(base: CaseRows, new: CaseRows) -> Iterator[Row]:
     before, after = ({*at.passed_checks, *at.failed_checks, *at.skipped_checks} for at in (base, new))
     fixed = (base.failed_checks.keys() - new.failed_checks.keys()) & new.passed_checks
     # A case of xrt's own stops at its first failure, so what it lacks then is no news.
@@ -91,7 +91,7 @@ def _checks(base: Execution, new: Execution) -> Iterator[Row]:
             yield change("test" if name in base.tests | new.tests else "check", name, how)
 
 
-def _collectives(base: Execution, new: Execution) -> Iterator[Row]:
+def _collectives(base: CaseRows, new: CaseRows) -> Iterator[Row]:
     """Their lines are left out of the match, since any edit above moves them."""
     if any(
         at["kind"] == "communication" and not side.collectives for side in (base, new) for at in side.findings

@@ -22,7 +22,7 @@ _WORST_FIRST = (*BROKEN, "passed", "pending", "skipped")
 
 
 @dataclass
-class Execution:
+class CaseRows:
     """One row of `cases`, with its rows of the other tables."""
 
     row: Row
@@ -47,7 +47,7 @@ class Execution:
 class RepeatedCase:
     """A case, together with its repeats in every trial of a side."""
 
-    executions: list[Execution] = field(default_factory=list)
+    executions: list[CaseRows] = field(default_factory=list)
 
     @property
     def row(self) -> Row:
@@ -63,7 +63,7 @@ class RepeatedCase:
         return _settings(self.row)
 
     @property
-    def worst(self) -> Execution:
+    def worst(self) -> CaseRows:
         return min(self.executions, key=lambda execution: _WORST_FIRST.index(execution.status))
 
     @property
@@ -74,7 +74,7 @@ class RepeatedCase:
     def reason(self) -> str:
         return str(self.worst.row["reason"] or "")
 
-    def with_status(self, *statuses: str) -> list[Execution]:
+    def with_status(self, *statuses: str) -> list[CaseRows]:
         return [execution for execution in self.executions if execution.status in statuses]
 
     def named(self) -> Row:
@@ -110,16 +110,16 @@ def sides_of_ab(run: Run) -> list[Side]:
     ]
 
 
-def _cases(executions: Sequence[Execution]) -> list[RepeatedCase]:
+def _cases(executions: Sequence[CaseRows]) -> list[RepeatedCase]:
     cases: dict[object, RepeatedCase] = defaultdict(RepeatedCase)
     for at in sorted(executions, key=lambda at: (at.trial, at.row["repeat"] or 0)):
         cases[at.row["stage"], json.dumps(_settings(at.row), sort_keys=True)].executions.append(at)
     return list(cases.values())
 
 
-def _executions(run: Run, trial: int) -> list[Execution]:
+def _executions(run: Run, trial: int) -> list[CaseRows]:
     found = {
-        (row["stage"], row["case_id"]): Execution(row, row["round"] or trial, run.config.get("seed"))
+        (row["stage"], row["case_id"]): CaseRows(row, row["round"] or trial, run.config.get("seed"))
         for row in map(described, run.cases.to_pylist())
     }
     for key, timed, measurement in measure(run._timings_in_batches(COLUMNS)):
@@ -132,7 +132,7 @@ def _executions(run: Run, trial: int) -> list[Execution]:
     return list(found.values())
 
 
-def _add_checks(executions: dict[tuple[str, str], Execution], checks: pa.Table) -> None:
+def _add_checks(executions: dict[tuple[str, str], CaseRows], checks: pa.Table) -> None:
     firsts = [(name, "first") for name in ("host", "device", "detail", "outcome")]
     groups = checks.group_by(["stage", "case_id", "check", "passed"], use_threads=False).aggregate(firsts)
     for row in groups.filter(pc.field("check").is_valid()).to_pylist():

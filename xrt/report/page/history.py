@@ -19,7 +19,7 @@ Row = dict[str, Any]
 _LINES_IN_A_HOVER = 6
 
 
-class Mark(NamedTuple):
+class ChangeMark(NamedTuple):
     position: int
     before: str
     run: str
@@ -32,7 +32,7 @@ class History:
     notes: Sequence[str]
     has_cpu: bool
     panel: Panel
-    marks: Sequence[Mark]
+    marks: Sequence[ChangeMark]
     runs: Grid
 
 
@@ -40,7 +40,7 @@ def of_runs(runs: Runs) -> History:
     plotted = [run for run in runs if not _why_not_plotted(run)]
     courses, changes = followed(plotted)
     marks = [
-        Mark(at, name_of(plotted[at - 1]), name_of(plotted[at]), list(map(difference, rows)))
+        ChangeMark(at, name_of(plotted[at - 1]), name_of(plotted[at]), list(map(difference, rows)))
         for at, rows in changes.items()
     ]
     longest_first = sorted(_named(courses), key=lambda named: -len(named[1].typical))
@@ -89,7 +89,7 @@ def _named(courses: Sequence[Course]) -> list[tuple[str, Course]]:
     ]
 
 
-def _chart(title: str, course: Course, runs: Sequence[Run], marks: Sequence[Mark]) -> Chart:
+def _chart(title: str, course: Course, runs: Sequence[Run], marks: Sequence[ChangeMark]) -> Chart:
     scale, times = time_axis(statistics.median(course.typical.values()))
 
     def line(name: str, seconds: dict[int, float], hovers: list[str]) -> Row:
