@@ -1,5 +1,6 @@
 import gc
 import os
+import signal
 import sys
 
 import jax
@@ -20,6 +21,8 @@ for name in (
     os.environ.pop(name, None)
 os.environ.update(JAX_PLATFORMS="cpu", TPU_SKIP_MDS_QUERY="1")
 sys.dont_write_bytecode = False
+# A suite in the background has Ctrl-C ignored, and the drivers that it starts would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", 4)
 

@@ -30,10 +30,7 @@ def test_a_driver_that_is_ended_leaves_no_process_and_a_run_that_resumes(tmp_pat
     resume, kept = [*XRT, "resume", tmp_path], []
     turns = [(same, signal.SIGKILL), (same, signal.SIGTERM), (resume, signal.SIGINT)]
     for attempt, (command, number) in enumerate(turns, start=1):
-        # A test that was started in the background has Ctrl-C ignored.
-        with support.started(
-            command, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)
-        ) as driver:
+        with support.started(command) as driver:
             hosts = list(map(psutil.Process, support.await_collectives(tmp_path, driver, attempt)))
             family = support.family(driver.pid)
             driver.send_signal(number)

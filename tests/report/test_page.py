@@ -283,7 +283,7 @@ def test_a_soaks_rates_are_drawn_over_time_also_when_it_fails(open_page, tmp_pat
 
 def test_a_run_of_ab_plots_both_sides(open_page, tmp_path):
     turns = [lambda at, own=own: [case(ms=10 + at / 100, slow_host=own, stage=ODD)] for own in (None, 2)]
-    store_rounds(tmp_path, 4, *turns, given=[ODD], status="failed")
+    store_rounds(tmp_path, 4, *turns, given=[ODD], status="failed", hosts=[{"host": at} for at in range(4)])
     page = open_page(reported(tmp_path))
     assert page.locator("h1").inner_text() == "REGRESSION 1 of 1 timing got slower"
     assert f"{ODD_AS_SHOWN} h2d 1 KiB, on host 2" in page.locator("#comparison").inner_text()

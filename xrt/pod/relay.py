@@ -22,27 +22,29 @@ from xrt.pod.worker import WATCH_GROUP, RayWorker
 from xrt.runtime.interpreter import Interpreter, unusable
 
 _PR_SET_PDEATHSIG = 1
+_LOOK_SECONDS = 0.1
 
 
 class Relay:
-    """It ends when that process does, whose errors go to the same log. So blame treats the two as one."""
+    """It shares its log with that process, and ends when a call finds it gone. So blame sees one process.
+
+    It must not end sooner: `ray.kill` kills a worker's children first, and Ray would then report a crash.
+    """
 
     def __init__(self, host: int, slices: int, interpreter: Interpreter) -> None:
         (self._calls, calls), (self._pulses, pulses) = multiprocessing.Pipe(), multiprocessing.Pipe()
         self._refusal: str | None = None
         worker, variables = RayWorker.here(), host_environment.as_started()
         try:
-            process = interpreter.start(f"{__name__}:serve", [calls, pulses], variables)
-            _ask(self._calls, (host, slices, worker))
+            self._process = interpreter.start(f"{__name__}:serve", [calls, pulses], variables)
+            self._ask(self._calls, (host, slices, worker))
         except InputError as error:
             self._refusal = str(error).removeprefix("pod.python: ")
         except (EOFError, ConnectionError):
-            process.wait()
+            self._process.wait()
             self._refusal = unusable(
                 interpreter, Path(worker.log).read_text(errors="replace").splitlines()[-1]
             )
-        else:
-            threading.Thread(target=lambda: os._exit(process.wait()), daemon=True).start()
 
     def call(self, method: str, *arguments: Any) -> Any:
         if self._refusal:
@@ -65,14 +67,16 @@ class Relay:
 
     def _pass_on(self, pipe: Connection, question: tuple[Any, ...]) -> Any:
         try:
-            return _ask(pipe, question)
+            return self._ask(pipe, question)
         except (EOFError, ConnectionError):
             os._exit(1)
 
-
-def _ask(pipe: Connection, question: tuple[Any, ...]) -> Any:
-    pipe.send(question)
-    return pipe.recv()
+    def _ask(self, pipe: Connection, question: tuple[Any, ...]) -> Any:
+        pipe.send(question)
+        while not pipe.poll(_LOOK_SECONDS):
+            if self._process.poll() is not None:  # A child that it forked can keep the pipe open.
+                raise EOFError
+        return pipe.recv()
 
 
 def serve(calls: Connection, pulses: Connection) -> None:

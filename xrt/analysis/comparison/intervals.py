@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
-from scipy import special
 
 FALSE_ALARMS = 0.01  # The chance of any false `slower` in a whole comparison.
 MISSES = 0.01  # At each look, the chance that a timing which is slower by just the margin is called `same`.
@@ -73,7 +72,7 @@ def of_runs(
     error = np.sqrt(squares / max(1, freedom) * (1 / len(base) + 1 / len(new)))
 
     def half(chance: np.ndarray | float) -> np.ndarray:
-        normal = -special.ndtri(chance)
+        normal = _student(chance, math.inf)
         assumed = np.maximum(math.log(machine.most_drift) + normal * np.sqrt(sampling), normal * error)
         # From few runs Student's interval is wider than any drift, and then says less than is known.
         learnt = np.minimum(assumed, _student(chance, freedom) * error) if freedom else assumed
@@ -82,5 +81,7 @@ def of_runs(
     return Ratios(logs, half(_chances(len(logs), timings)), half(MISSES))
 
 
-def _student(chance: np.ndarray | float, freedom: int) -> np.ndarray:
-    return np.asarray(-special.stdtrit(freedom, chance))
+def _student(chance: np.ndarray | float, freedom: float) -> np.ndarray:
+    from scipy.special import stdtrit  # Not at the top, where every run would wait for it.
+
+    return np.asarray(-stdtrit(freedom, chance))
