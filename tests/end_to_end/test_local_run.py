@@ -86,6 +86,7 @@ def test_it_leaves_nothing_behind(smoke):
     assert list(smoke.home.iterdir()) == []
 
 
+@pytest.mark.any_jax
 def test_the_documented_pipeline_fails_its_gate_on_a_terminal(tmp_path):
     source = support.documented("pipelines.md", "python")
     # No machine meets this floor, so the gate closes.

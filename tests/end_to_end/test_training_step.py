@@ -72,6 +72,7 @@ def test_the_step_passes_and_a_planted_psum_is_named_by_leaf_ratio_and_line(tmp_
         assert re.search(r"\d\.\d|─|  ", said) or said in ended.stdout
 
 
+@pytest.mark.any_jax
 def test_a_script_runs_its_own_functions_from_a_dict_and_resumes_only_the_same_code(tmp_path):
     def script(scale):
         return finish([sys.executable, "-c", SCRIPT, scale], cwd=tmp_path)

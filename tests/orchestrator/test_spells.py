@@ -36,6 +36,7 @@ def test_a_soak_starts_over_on_another_machine(tmp_path):
     assert run.timings.num_rows == 2 * (soaked(tmp_path)["rounds"] - 8)
 
 
+@pytest.mark.any_jax
 def test_acceptance_names_a_device_that_flips_a_low_bit_now_and_then_and_counts_the_flips(tmp_path):
     drill = "drill.kind=corrupt", "drill.device=2", "drill.rate=0.1"
     ended = finish([*XRT, "run", "accept", "stages={soak: {duration: 2}}", f"out={tmp_path}", *drill])
