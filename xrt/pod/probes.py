@@ -19,6 +19,7 @@ _LOOK_SECONDS = 1
 _DUMP_SECONDS = 5
 _STACK_LINES = 14
 _POLL_SECONDS = 0.02
+_GRACE_SECONDS = 1
 # An idle host uses a hundredth of a core or two.
 BUSY_SHARE_OF_A_CORE = 0.05
 
@@ -90,7 +91,10 @@ def stack_of(pid: int) -> str:
 
 def end(identity: HostProcess) -> None:
     """Returns once it is gone. Ray cannot make a stopped process leave by asking it."""
+    # A kill that came before Ray's own would have Ray print that a worker has crashed.
+    patience = time.monotonic() + _GRACE_SECONDS
     while process := identity.process():
-        with contextlib.suppress(psutil.NoSuchProcess):
-            process.kill()
+        if time.monotonic() > patience:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.kill()
         time.sleep(_POLL_SECONDS)

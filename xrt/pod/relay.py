@@ -8,6 +8,7 @@ import multiprocessing
 import os
 import signal
 import threading
+import time
 import traceback
 from collections.abc import Callable
 from multiprocessing.connection import Connection
@@ -23,6 +24,7 @@ from xrt.runtime.interpreter import Interpreter, unusable
 
 _PR_SET_PDEATHSIG = 1
 _LOOK_SECONDS = 0.1
+_GRACE_SECONDS = 1
 
 
 class Relay:
@@ -69,6 +71,8 @@ class Relay:
         try:
             return self._ask(pipe, question)
         except (EOFError, ConnectionError):
+            if pipe is self._pulses:  # One can still be under way when the gang is killed.
+                time.sleep(_GRACE_SECONDS)
             os._exit(1)
 
     def _ask(self, pipe: Connection, question: tuple[Any, ...]) -> Any:
