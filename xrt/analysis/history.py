@@ -1,7 +1,6 @@
 """Follows each timing through a series of runs, and finds where their set-up changed."""
 
 import itertools
-import json
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -41,7 +40,7 @@ def followed(runs: Sequence[Run]) -> tuple[list[Course], dict[int, list[Row]]]:
             changes[position] = setup.differences(before, side) + setup.edits(common)
         for case in (case for case in side.cases if case.status == "passed"):
             for timed, trials in trials_of(case).items():
-                first, key = trials[0][0], (case.stage, json.dumps(case.settings, sort_keys=True), timed)
+                first, key = trials[0][0], (case.stage, case.identity, timed)
                 course = courses.setdefault(
                     key, Course(case.named() | timed._asdict() | {"is_link": first.is_link})
                 )

@@ -16,18 +16,14 @@ def alike(base: Sequence[RepeatedCase], new: Sequence[RepeatedCase]) -> list[Pai
     """
     in_base = defaultdict(list)
     for case in base:
-        in_base[_identity(case)].append(case)
-    namesakes = {case: at for case in new for at in in_base[_identity(case)] if at.stage == case.stage}
+        in_base[case.identity].append(case)
+    namesakes = {case: at for case in new for at in in_base[case.identity] if at.stage == case.stage}
     taken, pairs = set(namesakes.values()), list[Pair]()
     for case in new:
-        other = namesakes.get(case) or min(in_base[_identity(case)], key=taken.__contains__, default=None)
+        other = namesakes.get(case) or min(in_base[case.identity], key=taken.__contains__, default=None)
         taken |= {other} if other else set()
         pairs.append((other, case))
     return pairs + [(case, None) for case in base if case not in taken]
-
-
-def _identity(case: RepeatedCase) -> str:
-    return json.dumps(case.settings, sort_keys=True)
 
 
 def by_stage(a: Sequence[RepeatedCase], b: Sequence[RepeatedCase]) -> list[Pair]:

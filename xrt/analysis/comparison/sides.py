@@ -63,6 +63,10 @@ class RepeatedCase:
         return _settings(self.row)
 
     @property
+    def identity(self) -> str:
+        return _identity(self.row)
+
+    @property
     def worst(self) -> CaseRows:
         return min(self.executions, key=lambda execution: _WORST_FIRST.index(execution.status))
 
@@ -84,6 +88,11 @@ class RepeatedCase:
 def _settings(row: Row) -> Row:
     given = {name: value for name, value in row["params"].items() if value is not None}
     return given | {"kind": row["kind"], "hosts": row["hosts"]}
+
+
+def _identity(row: Row) -> str:
+    """Equal for the same case in any run or stage."""
+    return json.dumps(_settings(row), sort_keys=True)
 
 
 @dataclass(frozen=True)
@@ -113,7 +122,7 @@ def sides_of_ab(run: Run) -> list[Side]:
 def _cases(executions: Sequence[CaseRows]) -> list[RepeatedCase]:
     cases: dict[object, RepeatedCase] = defaultdict(RepeatedCase)
     for at in sorted(executions, key=lambda at: (at.trial, at.row["repeat"] or 0)):
-        cases[at.row["stage"], json.dumps(_settings(at.row), sort_keys=True)].executions.append(at)
+        cases[at.row["stage"], _identity(at.row)].executions.append(at)
     return list(cases.values())
 
 
