@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import json
+import logging
 import random
 import socket
 import subprocess
@@ -191,9 +192,10 @@ def new_store(folder):
 
 class Quiet:
     def say(self, message):
-        pass
+        logging.getLogger("xrt said").warning(message)  # A failed test then shows why a gang was replaced.
 
-    stage_started = say
+    def stage_started(self, stage):
+        pass
 
     def case_started(self, case, done, planned):
         pass

@@ -1,7 +1,6 @@
 """The measuring loop that every stage runs on: barriers, warm-up, clocks and rows."""
 
 import contextlib
-import gc
 import itertools
 import threading
 import time
@@ -24,6 +23,7 @@ from xrt.runtime.client import ComputationClient
 from xrt.runtime.data import Data
 from xrt.runtime.errors import ProgramError
 from xrt.runtime.executable import Executable
+from xrt.runtime.garbage import collection_paused
 from xrt.runtime.program import Program
 from xrt.runtime.unstable import Device
 from xrt.topology.group import Group
@@ -227,15 +227,11 @@ class Loop:
         if tracer:
             tracer.start()
         self.line_up()
-        collecting, before = gc.isenabled(), self.client.metrics.snapshot()
-        gc.disable()
-        try:
+        before = self.client.metrics.snapshot()
+        with collection_paused():
             with tracer.sample(self._samples) if tracer else contextlib.nullcontext():
                 yield
             self.group.barrier()
-        finally:
-            if collecting:
-                gc.enable()
         self._mend_sockets()
         if is_kept:
             moved = self.client.metrics.since(before)

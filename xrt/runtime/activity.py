@@ -1,14 +1,13 @@
 """What this process is doing, read from its threads' stacks, so that the work itself pays nothing for it."""
 
-import sys
 import threading
-import traceback
 from collections import Counter
 from collections.abc import Callable, Sequence
 from types import CodeType
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 from xrt.runtime.metrics import Metrics
+from xrt.runtime.stacks import Frame, stacks_of
 
 F = TypeVar("F", bound=Callable[..., Any])
 COMPILING = "compiling"
@@ -19,11 +18,6 @@ ON_DEVICES = "on devices"  # COLLECTIVE or WORKING, by what was launched last.
 HELPER_THREADS = "xrt-device"
 _STACK_FRAMES = 12
 _MARKED: dict[CodeType, str] = {}
-
-
-class _Frame(NamedTuple):
-    code: CodeType
-    line: int
 
 
 def counts_as(activity: str) -> Callable[[F], F]:
@@ -72,7 +66,7 @@ LEDGER = Ledger()
 def look(thread: int | None) -> tuple[str, str]:
     """The activity of the process, and the stack of `thread` or of a helper that it waits for."""
     helpers = [at.ident for at in threading.enumerate() if at.name.startswith(HELPER_THREADS)]
-    stacks = _stacks([thread, *helpers])
+    stacks = stacks_of([thread, *helpers])
     if thread not in stacks:
         return WORKING, ""
     own, *others = stacks.values()
@@ -85,20 +79,7 @@ def look(thread: int | None) -> tuple[str, str]:
     return activity, "\nand its helper thread:\n".join(map(_written, busy[:2]))
 
 
-def _stacks(threads: Sequence[int | None]) -> dict[int, list[_Frame]]:
-    """Innermost first. No frame may outlive this call, since a frame keeps its arrays on the device."""
-    frames = sys._current_frames()
-    try:
-        return {
-            thread: [_Frame(frame.f_code, line) for frame, line in traceback.walk_stack(frames[thread])]
-            for thread in threads
-            if thread in frames
-        }
-    finally:
-        frames.clear()  # It holds this very frame, and that cycle would last until the next collection.
-
-
-def _written(stack: Sequence[_Frame]) -> str:
+def _written(stack: Sequence[Frame]) -> str:
     return "\n".join(
         f'  File "{call.code.co_filename}", line {call.line}, in {call.code.co_name}'
         for call in reversed(stack[:_STACK_FRAMES])

@@ -31,6 +31,7 @@ from xrt.harness.suite.messages import (
 from xrt.harness.suite.modules import UsersModules, is_users
 from xrt.harness.suite.reports import finished
 from xrt.runtime import crashes
+from xrt.runtime.stacks import stacks_of
 
 
 class InStep:
@@ -145,8 +146,8 @@ def _unready_arrays() -> list[Any]:
 
 
 def _where() -> Where:
-    top = sys._current_frames()[threading.main_thread().ident or 0]
-    frames = [(at.f_code.co_filename, line, at.f_code.co_name) for at, line in traceback.walk_stack(top)]
-    is_in_jax = top.f_globals.get("__name__", "").partition(".")[0] == "jax"
+    (calls,) = stacks_of([threading.main_thread().ident]).values()
+    frames = [(call.code.co_filename, call.line, call.code.co_name) for call in calls]
+    is_in_jax = calls[0].module.partition(".")[0] == "jax"
     stack = crashes.written_stack(crashes.below_pytest(frames[::-1]))
     return Where(stack, not crashes.is_compiling(stack) and (is_in_jax or bool(_unready_arrays())))
