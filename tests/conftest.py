@@ -2,6 +2,7 @@ import gc
 import os
 import signal
 import sys
+from collections import Counter
 
 import jax
 import pytest
@@ -28,6 +29,13 @@ jax.config.update("jax_num_cpu_devices", 4)
 
 pytest.register_assert_rewrite("benches", "buckets", "contract", "faults", "support")
 pytest_plugins = ["compiling", "groups", "processes"]
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items):
+    """Quick files go last, so that neither worker is idle while the other ends on a slow one."""
+    slow = Counter(at.path for at in items if any(map(at.get_closest_marker, ("processes", "lengthy"))))
+    items.sort(key=lambda item: -slow[item.path])
 
 
 def pytest_collection_finish():
