@@ -19,10 +19,20 @@ def on_each_tcp_socket(use: Callable[[socket.socket], T]) -> list[T]:
         # Other threads open and close files meanwhile.
         with contextlib.suppress(OSError):
             if str(entry.readlink()).startswith("socket:"):
-                with socket.socket(fileno=os.dup(int(entry.name))) as own:
+                with _borrowed(int(entry.name)) as own:
                     if own.proto == socket.IPPROTO_TCP:
                         results.append(use(own))
     return results
+
+
+def _borrowed(descriptor: int) -> socket.socket:
+    copy = os.dup(descriptor)
+    try:
+        # Without this flag Python applies a user's default timeout, which makes the original non-blocking.
+        return socket.socket(type=socket.SOCK_STREAM | socket.SOCK_NONBLOCK, fileno=copy)
+    except OSError:
+        os.close(copy)
+        raise
 
 
 def bytes_received() -> int:
