@@ -12,6 +12,8 @@ from xrt.harness.bench import Bench
 from xrt.stages import resnet50
 from xrt.stages.models import resnet, weights
 
+pytestmark = pytest.mark.any_jax
+
 EXACT = "stages.resnet50.dtype=float32"  # Which has the tighter check.
 # The whole ResNet takes long to compile, so it runs once. test_resnet.py compares the clients on a part.
 SHORT = [f"stages.resnet50.{setting}" for setting in ("image_size=32", "runs=1", "warmup=0", "client=ifrt")]

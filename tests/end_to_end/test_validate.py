@@ -14,6 +14,8 @@ import xrt
 from xrt.cli.main import app
 from xrt.results.tables import Finding
 
+pytestmark = pytest.mark.any_jax
+
 # The last ones leave the host's client broken.
 PLANTS = {
     "differing_input": (

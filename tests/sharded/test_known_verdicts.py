@@ -36,9 +36,14 @@ def test_there_are_eleven_right_programs_and_twelve_wrong():
     assert [sum(name.startswith(kind) for name in NAMES) for kind in ("right", "wrong")] == [11, 12]
 
 
-@pytest.mark.parametrize("hosts", [pytest.param(2, marks=pytest.mark.any_jax), 3])
 @pytest.mark.parametrize(
-    "name", [pytest.param(at, marks=[pytest.mark.any_jax] * ("large" in at)) for at in NAMES]
+    ("name", "hosts"),
+    [
+        pytest.param(name, hosts, marks=[pytest.mark.any_jax] * (hosts == 2 or "large" in name))
+        for name in NAMES
+        for hosts in (2, 3)
+        if hosts == 3 or "large" not in name  # Each takes a quarter of a minute.
+    ],
 )
 def test_a_program_gets_its_verdict(run, tmp_path, name, hosts):
     result = run(name, hosts=hosts)
