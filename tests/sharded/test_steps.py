@@ -197,6 +197,11 @@ def test_the_manuals_examples_do_what_it_says():
     assert documented("training-steps.md", "text") in str(xrt.verify(scope["build"], mesh={"data": 4}))
 
 
+def test_the_manuals_wrong_function_gets_the_report_that_it_shows(capsys):
+    exec(compile(documented("verdicts.md", "python"), "check.py", "exec"), {"__name__": __name__})
+    assert documented("verdicts.md", "text") in capsys.readouterr().out
+
+
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass
 class Holder:
