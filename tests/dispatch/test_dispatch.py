@@ -219,7 +219,7 @@ def test_the_setting_follows_the_environment(monkeypatch):
         ("new(x", {"host": abs}, "expected a schema"),
         ("new(x, *, x)", {"host": abs}, "expected a schema"),
         ("new(x, *, at=len)", {"host": abs}, "literal defaults"),
-        ("new(x, **rest)", {"host": abs}, "each is named"),
+        ("new(x, **rest)", {"host": abs}, r"cannot have .* \*\*kwargs"),
         ("new(*, size)", {"host": abs}, "needs a `device` parameter"),
         ("new(x, *, device)", {"host": abs}, "its operands choose the backend"),
         ("new(x)", {}, "needs a function"),

@@ -171,7 +171,7 @@ def test_a_length_of_0(client):
     }
     agrees(client, functions, DATA[:0], DATA[:1])
     assert compiled(client, lambda x, n: masked(x, n).max())(DATA[:0]) == [-np.inf]
-    with pytest.raises(xrt.ArgumentError, match=r"no answer at length 0: .*zero-size array"):
+    with pytest.raises(xrt.ArgumentError, match=r"is undefined at length 0: .*zero-size array"):
         compiled(client, REPORTED["max"])(DATA[:0])
 
 
@@ -236,12 +236,12 @@ def test_rows_stay_on_their_devices_if_the_body_cannot_tell(client):
 def test_top_k_of_fewer_than_k(client):
     call = compiled(client, lambda x, n: lax.top_k(masked(x, n), 3)[0])
     assert [call(DATA[:n])[0].tolist() for n in (2, 5)] == [[-1, -3, -np.inf], [-1, -2, -3]]
-    with pytest.raises(xrt.ArgumentError, match="no answer at length 2"):
+    with pytest.raises(xrt.ArgumentError, match="is undefined at length 2"):
         compiled(client, lambda x, _: lax.top_k(x, 3))(DATA[:2])
 
 
 def test_a_slice_longer_than_the_data_is_refused(client):
-    with pytest.raises(xrt.ArgumentError, match="no answer at length 2"):
+    with pytest.raises(xrt.ArgumentError, match="is undefined at length 2"):
         compiled(client, lambda x, n: lax.dynamic_slice(x, (n - 3,), (3,)).max())(DATA[:2])
 
 
@@ -289,5 +289,5 @@ def test_one_that_reads_it_compiles_for_each_length_and_says_so_once(client, cap
 def test_without_a_rule_a_length_that_cannot_be_traced_is_refused(client):
     call = compiled(client, lambda x, n: x.reshape(-1, 4).mean(axis=1).max() + n)
     assert call(DATA[:4]) == [0.5]
-    with pytest.raises(xrt.ArgumentError, match=r"no answer at length 5: .*reshape"):
+    with pytest.raises(xrt.ArgumentError, match=r"is undefined at length 5: .*reshape"):
         call(DATA[:5])

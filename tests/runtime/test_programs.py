@@ -64,9 +64,9 @@ PERMUTE = """%y = "stablehlo.collective_permute"(%x) {source_target_pairs = dens
             "module attributes {mhlo.num_replicas = 2 : i32} {" + module(NEGATE + "tensor<4xf32>") + "}",
             "replicas",
         ),
-        (GSPMD.replace("@Sharding", "@SPMDFullToShardShape"), "partitions by hand"),
+        (GSPMD.replace("@Sharding", "@SPMDFullToShardShape"), "manual partitioning"),
         (GSPMD.replace("[1,4]0,3,1,2", "[1,2]0,1"), r"different device counts: \[2, 4\]"),
-        (GSPMD.replace("[1,4]0,3,1,2", "[1,4]2,3,1,0"), "no one order of its devices"),
+        (GSPMD.replace("[1,4]0,3,1,2", "[1,4]2,3,1,0"), "different orders of its devices"),
         (GSPMD.replace("{replicated}", "{replica}"), "is not an HloSharding"),
         (GSPMD.replace("[4,1]0", "[1,1,4]0"), "too few dimensions"),
         (GSPMD.replace("8x12", "6x12"), "argument 0 has shape .* does not divide"),
@@ -98,7 +98,7 @@ def test_bytecode_that_crashes_or_hangs_its_reader(monkeypatch):
     monkeypatch.setattr(
         subprocess, "run", lambda *a, real=subprocess.run, **k: real(*a, **k | {"timeout": 0.1})
     )
-    with pytest.raises(xrt.ProgramError, match="reading it never ended"):
+    with pytest.raises(xrt.ProgramError, match="reading it timed out"):
         xrt.Program.from_stablehlo(bytecode)
 
 

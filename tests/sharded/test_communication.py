@@ -201,7 +201,7 @@ def test_loops_are_multiplied_out_or_unknown(body, count, at_most):
             True,
         )
     else:
-        assert "cannot be held to its communication_limit" in why_beyond([found], 2**40)
+        assert "cannot be checked against its communication_limit" in why_beyond([found], 2**40)
 
 
 def test_a_weight_that_is_gathered_by_mistake_is_named_and_fails_the_limit():

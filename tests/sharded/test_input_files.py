@@ -115,7 +115,7 @@ UNREADABLE = {
     "column 'a' holds 9223372036854775808, which does not fit int64": parquet(
         pa.table({"a": pa.array([2**63], pa.uint64()), "b": [-1]})
     ),
-    "column 'a' holds a whole number past int64": parquet(lone([Decimal(2**70)])),
+    "column 'a' holds a whole number that does not fit int64": parquet(lone([Decimal(2**70)])),
     "column 'a' has a null among rows 1 to 1": parquet(lone([[0.5, 1], None])),
     "holds no file with rows": {"_SUCCESS": b"", "0": parquet(COLUMNS[:0])},
     "its part 1 has the columns b, and 0 has a": {
@@ -134,7 +134,7 @@ UNREADABLE = {
     "it is empty": b"",
     "not a .npy, Arrow or Parquet file": b"1,2\n3,4\n",
     "each array of an .npz": b"PK\x03\x04 and so on",
-    "236 bytes of data, and its header promises 240": npy(MATRIX)[:-4],
+    "236 bytes of data, but its header declares 240": npy(MATRIX)[:-4],
     "header is damaged": npy(MATRIX).replace(b"(10, 6)", b"(10, 6 "),
     "holds object, not plain numbers": npy(np.array([None])),
     "does not record bfloat16": npy(np.zeros(2, "V2")),

@@ -225,7 +225,7 @@ def test_an_update_that_only_the_reference_makes_does_not_pass():
         return x.sum()
 
     sharded = xrt.Sharded(lambda _, x: x.sum(), (Holder({"x": X[0]}), X), (P(), P("x")), reference=reference)
-    with pytest.raises(xrt.InputError, match=r"gives an updated input 0\.sums\.x, which fn leaves as it was"):
+    with pytest.raises(xrt.InputError, match=r"produces an updated input 0\.sums\.x, but fn does not modify"):
         xrt.verify(lambda mesh: sharded)
 
 

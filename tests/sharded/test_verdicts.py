@@ -137,7 +137,8 @@ def test_a_reference_that_the_whole_pod_cannot_hold_fails_the_case(monkeypatch):
     monkeypatch.setattr(supplying, "DRIVER_BYTES", 0)
     (row,) = rows("targets:plain", pod_bytes=1000)
     assert row["passed"] is False
-    assert "host 0 has 1000 B, and all hosts together have too little; check a smaller size" in row["detail"]
+    shortage = "host 0 has 1000 B, and all hosts together have too little memory; check a smaller size"
+    assert shortage in row["detail"]
 
 
 @pytest.mark.parametrize(

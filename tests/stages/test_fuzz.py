@@ -112,7 +112,7 @@ def test_programs_lower_for_a_tpu():
 def test_a_pod_with_more_devices_than_the_cpu_can_run_is_not_fuzzed():
     """On 512 CPU devices program 3 of seed 0 deadlocks, which would count against the compiler."""
     skips = [typed("fuzz").why_skip(xrt.GroupSize(hosts, 4, is_tpu=True)) for hosts in (64, 128)]
-    assert (skips[0], "over 256 of those can deadlock" in skips[1]) == (None, True)
+    assert (skips[0], "more than 256 can deadlock" in skips[1]) == (None, True)
 
 
 def test_each_known_fault_shows_on_just_the_versions_that_it_lists(cpu):
@@ -139,7 +139,7 @@ def test_a_new_fault_is_shrunk_to_a_script_that_needs_only_jax(monkeypatch, tmp_
     (finding,) = bench.findings
     assert (finding.kind, finding.host, bench.warnings) == ("compiler_fault", None, [])
     assert finding.headline.startswith(
-        "program 0 meets wrong values on a mesh of 2 CPU devices, in off_by_one: "
+        "program 0 fails with wrong values on a mesh of 2 CPU devices, in off_by_one: "
     )
     assert "in each of 3 fresh processes" in finding.message
     assert {check: row["passed"] for (check, _), row in checks.items()} == {"program 1": True}
@@ -156,7 +156,7 @@ def test_a_new_fault_is_shrunk_to_a_script_that_needs_only_jax(monkeypatch, tmp_
 def test_fuzzing_goes_on_past_an_abort(monkeypatch):
     bench, checks = run(monkeypatch, chain("rev", "aborts"), chain("rev"))
     assert [at.headline for at in bench.findings] == [
-        "program 0 meets an abort on a mesh of 2 CPU devices, in aborts: SIGABRT"
+        "program 0 fails with an abort on a mesh of 2 CPU devices, in aborts: SIGABRT"
     ]
     assert [row["passed"] for row in checks.values()] == [True] * 4
 
@@ -174,7 +174,9 @@ def test_a_reference_that_changes_op_by_op_decides_nothing(monkeypatch):
     bench, checks = run(monkeypatch, chain("fused"))
     (warning,) = bench.warnings
     assert (warning.kind, bench.findings, checks) == ("no_reference", [], {})
-    assert warning.message.startswith("program 0 was left out, since one device gives other values op by op")
+    assert warning.message.startswith(
+        "program 0 was left out, since a single device gives different values when it runs op by op"
+    )
 
 
 def test_a_known_fault_is_reported_once_and_the_rest_of_its_program_runs(monkeypatch, tmp_path):
@@ -243,7 +245,7 @@ class BadDevice(PjrtClient):
             "differs between 3 attempts on the pod, which points to a hardware fault",
             2,
         ),
-        (lambda launch: 1, "the same in 3 attempts on the pod. That is a hardware fault, unless", 1),
+        (lambda launch: 1, "the same in 3 attempts on the pod. Replay it on other hardware", 1),
     ],
 )
 def test_a_bad_device_is_named_though_its_program_has_a_known_fault(monkeypatch, error, expected, ops):

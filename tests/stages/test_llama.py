@@ -221,7 +221,7 @@ def test_files_that_are_missing_or_damaged(tmp_path, file, contents, message):
         ({"expect": "Paris"}, "`expect` needs a `prompt`"),
         (
             {"prompt_tokens": 2040, "tokens": [8, 9]},
-            "2040 prompt tokens and 9 more pass the model's context of 2048",
+            "2040 prompt tokens and 9 more exceed the model's context of 2048",
         ),
     ],
 )

@@ -66,7 +66,7 @@ class Table:
         device: Kernel | None = None,
         composite: Kernel | None = None,
     ) -> None:
-        """Experimental. Declares an op, such as "scale(x, *, factor=2)". A bare name sets kernels of one."""
+        """Experimental. Declares an op, such as "scale(x, *, factor=2)". A bare name updates its kernels."""
         given = {HOST: host, DEVICE: device, "composite": composite}
         given = {role: kernel for role, kernel in given.items() if kernel is not None}
         if not given or not all(map(callable, given.values())):
@@ -75,7 +75,7 @@ class Table:
         kernels = {role: kernel for role, kernel in given.items() if kernel and role != "composite"}
         if kernels and not (known.schema.has_operands or known.schema.is_factory):
             raise ArgumentError(
-                f"{schema} has no operand, so it needs a `device` parameter or to be composite"
+                f"{schema} has no operand, so it needs a `device` parameter, or only a composite kernel"
             )
         op = replace(known, kernels={**known.kernels, **kernels}, composite=composite or known.composite)
         self.ops[op.schema.name] = op
@@ -85,7 +85,7 @@ class Table:
     def _declared(self, text: str) -> Op:
         if isinstance(text, str) and text.isidentifier():
             if text not in self.ops:
-                raise ArgumentError(f"{unknown('op', text, self.ops)} A new one needs a schema, {_EXAMPLE}.")
+                raise ArgumentError(f"{unknown('op', text, self.ops)} A new op needs a schema, {_EXAMPLE}.")
             return self.ops[text]
         schema = _parsed(text)
         known = self.ops.get(schema.name, Op(schema, {}))
@@ -115,7 +115,7 @@ def _parsed(text: str) -> Schema:
     names = schema.name, *schema.operands, schema.rest or "", *params
     if given.kwarg or given.defaults or any(name.startswith("_") for name in names):
         raise ArgumentError(
-            f"{text}: only parameters have defaults, each is named, and no name starts with _"
+            f"{text}: a schema cannot have defaults for operands, **kwargs, or names that start with _"
         )
     if schema.has_operands and DEVICE in params:
         raise ArgumentError(

@@ -54,7 +54,7 @@ class Arguments:
 
     @property
     def key(self) -> Hashable:
-        """Equal for calls that can share a trace."""
+        """A key that is equal for calls that can share a trace."""
         leaves, others = self._arrays.leaves, self._arrays.others
         forms = [_form(leaf) if at is None else None for leaf, at in zip(leaves, others, strict=True)]
         return self._arrays.tree, self._keywords, self.compiled_in.key, *forms, unstable.trace_context()
@@ -84,7 +84,7 @@ class Arguments:
         return bool(placed) or not jax.sharding.get_mesh().empty
 
     def operands(self, mesh: Mesh | None = None) -> tuple[list[Operand], Sharding]:
-        """With the devices of the call. If no argument is on any, NumPy arrays go there, as in `jit`."""
+        """Also returns the call's devices. If no argument is on a device, NumPy arrays are uploaded."""
         named = self._named()
         placed = [(name, at.sharding) for name, at in named.items() if _is_committed(at)]
         home = lowering.home(placed, None if self.is_placed else _default_home(mesh))
@@ -107,7 +107,9 @@ class Arguments:
                 check_live(operand.name, array, client.metrics)
                 values.append(array)
             elif isinstance(array, jax.ShapeDtypeStruct):
-                raise ArgumentError(f"{operand.name} is a jax.ShapeDtypeStruct, which only explain takes")
+                raise ArgumentError(
+                    f"{operand.name} is a jax.ShapeDtypeStruct, which only xrt.explain accepts"
+                )
             elif isinstance(array, jax.Array) and array.is_deleted():
                 raise ArgumentError(f"{operand.name} has been deleted or donated")
             elif operand.side == DEVICE:
@@ -130,7 +132,7 @@ class Arguments:
                 named.append((name, leaf.value))
             elif leaf is not None:
                 raise ArgumentError(
-                    f"{name} is a {type(leaf).__name__}, which is no array or number. {self._remedy(at)}"
+                    f"{name} is a {type(leaf).__name__}, which is not an array or number. {self._remedy(at)}"
                 )
         return Snapshot(named)
 

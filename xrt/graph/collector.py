@@ -22,7 +22,7 @@ class Mark:
     kind: str
     side: str = DEVICE
     reason: str = ""
-    is_forced: bool = False  # It is on the host because of the target, not because its arrays are.
+    is_forced: bool = False  # The target cannot run it, as opposed to its arrays being on the host.
 
 
 class Marks:
@@ -81,7 +81,7 @@ def _on_host(node: Node, mark: Mark) -> Mark:
     if node.op not in equations.PLACEMENTS and equations.needs_mesh(node.eqn):
         raise ProgramError(
             f"{node.op} at {node.source.place} must go to the host, since {mark.reason}, but it also needs "
-            "the mesh. Move that part out of it."
+            "the mesh. Move the part that needs the host out of the shard_map or other sharded code."
         )
     return mark
 

@@ -40,7 +40,7 @@ class _Entry:
     state: Hashable
 
     def serves(self, objects: list[object]) -> bool:
-        """Equal objects can share the trace while those that it holds are as they were."""
+        """Equal static objects can share the trace, unless the objects that it captured have changed."""
         return all(map(operator.is_, objects, self.held)) or frozen(*self.held) == self.state
 
 
@@ -86,7 +86,7 @@ class Compiled:
             if type(output) is not Data:
                 outputs[at] = crossing.unpacked(np.array(output), value)
                 continue
-            if id(output) in seen:  # Donating one would end the other.
+            if id(output) in seen:  # Copy it, or donating one handle would invalidate the other.
                 outputs[at] = output = client.reshard(output, output.sharding)
             seen.add(id(output))
             if not arguments.handles or not crossing.is_plain(value):
@@ -108,7 +108,7 @@ class Compiled:
         """Runs op by op, and compares each result with the `fused` run's or between `backends`."""
         against = parsed("against", values.choice("comparison", differences.AGAINST), against)
         if not (rtol is None or (isinstance(rtol, int | float) and rtol >= 0)):
-            raise ArgumentError(f"rtol must be a number from 0, found {rtol!r}")
+            raise ArgumentError(f"rtol must be a number, 0 or more, found {rtol!r}")
         arguments = self._arguments(args, kwargs)
         entry, dispatcher = self._entry(arguments), self._dispatcher(arguments)
         given = arguments.values(entry.operands, dispatcher.devices.client)

@@ -13,11 +13,11 @@ from jax.extend.core import Literal, jaxpr_as_fun
 from xrt.graph.markers import op_name
 from xrt.graph.nodes import Graph, Node, Value
 from xrt.runtime import unstable
-from xrt.runtime.sources import is_machinery
+from xrt.runtime.sources import callee_of, has_stale_lines
 
 # Inlining drops custom derivative rules, which is why a function is differentiated first.
 _CALLS = (
-    *("jit", "pjit", "closed_call", "core_call", "eval_jaxpr", "remat", "remat2", "checkpoint"),
+    *("jit", "closed_call", "eval_jaxpr", "remat2"),
     *("custom_jvp_call", "custom_vjp_call", "custom_vmap_call"),
 )
 CONTROL = ("scan", "while", "cond")
@@ -49,7 +49,7 @@ class _Importer:
         self._opens = opens
 
     def inline(self, closed: Any, operands: Sequence[Value], origin: Any) -> list[Value]:
-        """`origin` is the call of a library's function, whose cached trace has some other call's lines."""
+        """`origin`, if given, is the call whose source line stands for all the inlined equations."""
         jaxpr, consts = getattr(closed, "jaxpr", closed), getattr(closed, "consts", ())
         values = {var: Value(var.aval, const) for var, const in zip(jaxpr.constvars, consts, strict=True)}
         values.update(zip(jaxpr.invars, operands, strict=True))
@@ -66,9 +66,8 @@ class _Importer:
     def _add(self, eqn: Any, operands: list[Value], origin: Any) -> list[Value]:
         op = eqn.primitive.name
         if op in _CALLS or (op == "custom_partitioning" and self._opens(eqn)):
-            callee = next(eqn.params[name] for name in ("jaxpr", "call_jaxpr", "call") if name in eqn.params)
-            file = getattr(callee, "jaxpr", callee).debug_info.func_filename
-            return self.inline(callee, operands, (origin or eqn) if not file or is_machinery(file) else None)
+            callee = callee_of(eqn)
+            return self.inline(callee, operands, (origin or eqn) if has_stale_lines(callee) else None)
         outputs = [Value(var.aval, name=f"the result of {op_name(eqn)}") for var in eqn.outvars]
         blocks: list[Graph] = []
         if op in (*CONTROL, "shard_map") and self._opens(eqn):
@@ -104,7 +103,7 @@ class _Importer:
 
 
 def _rewritten(eqn: Any) -> Callable[..., Any] | None:
-    """The same in plainer terms, for a scan of no steps and a while that `vmap` has given many predicates."""
+    """A simpler equivalent of a scan of length 0, or of a while whose predicate `vmap` has batched."""
     params = eqn.params
     if eqn.primitive.name == "scan" and not params["length"]:
         consts, carried = unstable.scan_counts(params)

@@ -1,4 +1,4 @@
-"""The function behind a partition or a lone node."""
+"""Builds the callable that runs a partition, or a node outside any partition."""
 
 import functools
 from collections.abc import Sequence
@@ -102,7 +102,7 @@ def _on_the_cpu(node: Node, kernel: Kernel, *arrays: np.ndarray) -> Any:
 
 
 def _call_back(node: Node, *arrays: np.ndarray) -> list[np.ndarray]:
-    """Directly, so that an error in it reaches the caller as it is."""
+    """Calls the callback directly, so that its exceptions reach the caller unwrapped."""
     with on_this_hosts_cpu():
         operands = list(map(crossing.unpacked, jax.device_put(arrays), node.inputs))
         if node.op.startswith("debug"):
@@ -118,7 +118,7 @@ def _call_back(node: Node, *arrays: np.ndarray) -> list[np.ndarray]:
         raise ArgumentError(
             f"{f'the host_op {name}' if name else 'the callback'} at {node.source.place} returned "
             f"{', '.join(found) or 'nothing'}, expected {', '.join(expected) or 'nothing'}"
-            + ("; its `result` says what to expect" if name else "")
+            + ("; declare what it returns with host_op's `result` argument" if name else "")
         )
     return list(map(crossing.packed, results))
 

@@ -32,7 +32,9 @@ class Statics:
                 _check_position(position, len(positional), "the function takes")
         for name in self._names - {at.name for at in parameters if at.kind in _KEYWORD}:
             if Parameter.VAR_KEYWORD not in kinds or name in (at.name for at in positional):
-                raise ArgumentError(f"static_argnames has {name!r}, which is no keyword of the function")
+                raise ArgumentError(
+                    f"static_argnames has {name!r}, which the function does not take as a keyword"
+                )
         either = {at: item.name for at, item in enumerate(positional) if item.kind in _KEYWORD}
         if argnums is None:
             self._positions = {at for at, name in either.items() if name in self._names}
@@ -64,12 +66,14 @@ def _positions(given: Any) -> set[int]:
             map(operator.index, () if given is None else given if isinstance(given, Iterable) else [given])
         )
     except TypeError:
-        raise ArgumentError(f"static_argnums must be an integer or several, found {given!r}") from None
+        raise ArgumentError(
+            f"static_argnums must be an integer or a sequence of integers, found {given!r}"
+        ) from None
 
 
 def _names(given: Any) -> set[str]:
     is_many = isinstance(given, Iterable) and not isinstance(given, str)
     names = [] if given is None else list(given) if is_many else [given]
     if not all(isinstance(name, str) for name in names):
-        raise ArgumentError(f"static_argnames must be a name or several, found {given!r}")
+        raise ArgumentError(f"static_argnames must be a name or a sequence of names, found {given!r}")
     return set(names)

@@ -1,4 +1,4 @@
-"""What a target can run. JAX can lower for a platform that is not here."""
+"""Finds which ops a target platform can run, by lowering for it. The platform need not be present."""
 
 import contextlib
 from collections.abc import Callable, Hashable, Iterator
@@ -21,7 +21,7 @@ EXCLUDED_DTYPES = {"tpu": ("float64", "complex128"), "cuda": (), "cpu": ()}
 def parsed_target(target: object, compiler: object) -> tuple[str, str | None]:
     platform = parsed("target", values.choice("target", EXCLUDED_DTYPES, {"gpu": "cuda"}), target)
     if compiler is not None and platform != "tpu":
-        raise ArgumentError(f"compiler is for the target tpu, not {platform}")
+        raise ArgumentError(f"compiler applies only to the target tpu, not {platform}")
     return platform, None if compiler is None else parsed("compiler", hardware.accelerator, compiler)
 
 
@@ -49,7 +49,7 @@ class Support:
         self._all_lowers = False
 
     def try_whole(self, traced: jax.stages.Traced, jaxpr: Any) -> None:
-        """Most functions lower whole, which saves asking of each node."""
+        """Most functions lower in one piece, and then no node has to be tried separately."""
         if self._compiler or equations.callbacks_in(jaxpr):
             return
         try:

@@ -46,7 +46,7 @@ def donated(module: ir.Module) -> list[int]:
 
 
 def take(module: ir.Module, devices: Sequence[Device]) -> Annotations:
-    """Removes those on @main, since the caller's now stand there, and rewrites the rest for Shardy."""
+    """Removes @main's annotations, which the caller's replace, and rewrites the rest for Shardy."""
     main = stablehlo.main_of(module)
     arguments, results = attributes_of(main, "arg_attrs"), attributes_of(main, "res_attrs")
     donations = donated(module)
@@ -134,7 +134,7 @@ def _in_order(sharding: Sharding, ndim: int, order: Sequence[Device]) -> Shardin
         return sharding
     reordered = hlo_sharding.from_hlo_sharding(hlo_sharding.to_hlo_sharding(sharding, ndim, order), order)
     if shardings.device_order(reordered) != tuple(order):
-        raise ProgramError("module has shardings that no one order of its devices can express")
+        raise ProgramError("module has shardings that need different orders of its devices")
     return reordered
 
 

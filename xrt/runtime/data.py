@@ -96,7 +96,9 @@ def device_dtype(name: str, given: Any) -> np.dtype[Any]:
         hint = "; pass jax.random.key_data(key)" if str(given).startswith("key<") else ""
         raise ArgumentError(f"{name} has dtype {given}, which a handle cannot hold{hint}")
     if bits < 8:
-        raise ArgumentError(f"{name} is {dtype}; dtypes of less than a byte do not all survive JAX's moves")
+        raise ArgumentError(
+            f"{name} is {dtype}; dtypes of less than a byte do not fit in a handle, so cast it first"
+        )
     if bits >= 64 and (narrowed := jax.dtypes.canonicalize_dtype(dtype)) != dtype:
         raise ArgumentError(f"{name} is {dtype}, which JAX would narrow to {narrowed}; convert it first")
     return dtype
@@ -119,7 +121,7 @@ class Data:
     type: ArrayType
     storage: Any  # In the form that the client prefers.
     ticket: Ticket | None  # None unless it is live.
-    ended: str  # Why it is not.
+    ended: str  # Its state when it is not live.
     # For each device, the handles that use the same buffer. Unset until a buffer is shared.
     _sharers: dict[Device, "weakref.WeakSet[Data]"]
 
@@ -181,7 +183,7 @@ class Data:
             return {other for group in groups for other in group if other.ticket and other is not self}
 
     def donate(self) -> None:
-        """The device frees or reuses a donated buffer, so every handle to it ends."""
+        """The device frees or reuses a donated buffer, so every handle to it becomes invalid."""
         if self.is_shared:
             for alias in self.aliases():
                 alias.end("donated")
@@ -189,14 +191,14 @@ class Data:
 
 
 _UNUSABLE = {
-    "unfilled": "is a placeholder that no execution has filled",
+    "unfilled": "is a placeholder that no execution has filled; pass it as `into` first",
     "deleted": "was deleted",
     "donated": "was donated, or shared its memory with a handle that was",
 }
 
 
 def check_live(name: str, data: object, owner: Metrics) -> None:
-    """Takes the ticket from its owner, since one in a traceback's frame would count as a live handle."""
+    """Takes the owner, not its ticket: a ticket in a traceback's frame would count as a live handle."""
     if not isinstance(data, Data):
         raise ArgumentError(f"{name} is a {type(data).__name__}, not a handle; use transfer_to_device")
     if data.ticket is None:

@@ -104,7 +104,8 @@ class DynamicProgram:
             if self.bounded[at].buckets != self.buckets:
                 raise ArgumentError(
                     f"{self.names[at]} has buckets {self.bounded[at].buckets}, "
-                    f"but {self.names[first]} has {self.buckets}; they share one length"
+                    f"but {self.names[first]} has {self.buckets}; "
+                    "bounded arguments need the same buckets, since they share one length"
                 )
         self._function = BoundedFunction(
             lambda *leaves: jax.tree.leaves(function(*jax.tree.unflatten(tree, leaves[:-1]), leaves[-1])),
@@ -126,11 +127,11 @@ class DynamicProgram:
         self.devices = (self.at_length(top, top) if self.obstacle else self.at_bucket(top)).signature.devices
 
     def admit(self) -> None:
-        """`compile` does this."""
+        """Called by `compile`. Raises or warns if one program cannot serve a whole bucket."""
         if self.obstacle and not self._function.reads_length(self.buckets[-1]):
             raise ProgramError(
-                f"function ignores the length, and {self.obstacle}. If it uses its last argument, "
-                "it is compiled for each length instead"
+                f"function ignores the length, and {self.obstacle}. To have it compiled for each length "
+                "instead, make it use its last argument"
             )
         if self.obstacle and not self._has_warned:
             self._has_warned = True
@@ -146,7 +147,7 @@ class DynamicProgram:
         return self._at_length(length, bucket)
 
     def output_lengths(self, length: int, bucket: int) -> list[Length | None]:
-        """How much of each output is data. Refuses a length at which the function has no answer."""
+        """How much of each output is data. Raises if the function is invalid at that length."""
         return self._output_lengths(length, bucket)
 
     def length_of(self, arguments: Sequence[Data]) -> tuple[int, int]:
@@ -197,7 +198,7 @@ class DynamicProgram:
             ]
         else:
             why = f". It cannot run on the padded arrays, since {self.obstacle}" if self.obstacle else ""
-            raise ArgumentError(f"function has no answer at length {length}: {described(error)}{why}")
+            raise ArgumentError(f"function is undefined at length {length}: {described(error)}{why}")
         return [
             _kept(at, *output) for at, output in enumerate(zip(shapes, padded, self.output_axes, strict=True))
         ]
@@ -213,7 +214,7 @@ class DynamicProgram:
             if not follows or len(set(map(len, shapes))) > 1:
                 raise ArgumentError(
                     f"output {at} is {', '.join(map(str, shapes))} at the lengths {sizes}; "
-                    "to be cut back, at most one dimension may vary, and it must equal the length"
+                    "for its padding to be cut back, at most one dimension may vary, and it must equal the length"
                 )
             axes.append(varying[0] if varying else None)
         return axes
@@ -228,10 +229,12 @@ class DynamicProgram:
 
 
 def _kept(at: int, shape: Shape, padded: Shape, follows: int | None) -> Length | None:
-    """An output such as `x[:3]` follows no bucket, but is shorter if `x` is."""
+    """An output such as `x[:3]` does not grow with the bucket, but is shorter if `x` is very short."""
     axes = [axis for axis, size in enumerate(shape) if (size,) != padded[axis : axis + 1] or axis == follows]
     if len(shape) != len(padded) or len(axes) > 1 or any(shape[axis] > padded[axis] for axis in axes):
-        raise ArgumentError(f"output {at} is {shape} at this length, and cannot be cut back from {padded}")
+        raise ArgumentError(
+            f"output {at} is {shape} at this length, which cannot be sliced from its padded shape {padded}"
+        )
     return Length(axes[0], shape[axes[0]]) if axes else None
 
 

@@ -26,7 +26,7 @@ class Interpreter:
     def start(
         self, serve: str, pipes: Sequence[Connection], variables: Mapping[str, str], **options: Any
     ) -> "subprocess.Popen[bytes]":
-        """Runs the MODULE:FUNCTION `serve` on the pipes, whose ends here are then closed."""
+        """Runs the MODULE:FUNCTION `serve` on the pipes, and closes this process's copies."""
         descriptors, digest = [pipe.fileno() for pipe in pipes], self.python and code_digest()
         code = f"from {__name__} import begin; begin({serve!r}, {descriptors}, {digest!r})"
         python = os.path.expanduser(self.python or sys.executable)  # noqa: PTH111 - pathlib can raise.
@@ -53,7 +53,7 @@ class Interpreter:
         return own | dict(self.env)
 
     def _is_shared(self, folder: str) -> bool:
-        """Another interpreter sees the user's folders, and brings its own libraries."""
+        """Another interpreter gets the user's folders on its path, but uses its own libraries."""
         library, path = Path(sysconfig.get_path("stdlib")), Path(folder)
         is_own = _INSTALLED.intersection(path.parts) or path.is_relative_to(library) or path.suffix == ".zip"
         return not (self.python and is_own)

@@ -32,6 +32,17 @@ def is_machinery(file: str) -> bool:
     return is_python or is_ours or path.is_relative_to(_JAX) or path.is_relative_to(_JAX.with_name("jaxlib"))
 
 
+def callee_of(eqn: Any) -> Any:
+    """The jaxpr that a call primitive runs."""
+    return next(eqn.params[name] for name in ("jaxpr", "call_jaxpr", "call") if name in eqn.params)
+
+
+def has_stale_lines(callee: Any) -> bool:
+    """JAX caches the trace of its own functions, so their source lines may be those of an earlier call."""
+    file = getattr(callee, "jaxpr", callee).debug_info.func_filename
+    return not file or is_machinery(file)
+
+
 def source_of(eqn: Any) -> Source:
     frames = eqn.source_info.traceback.frames if eqn.source_info.traceback else ()
     called = innermost((frame.file_name, frame.line_num) for frame in frames)
@@ -57,7 +68,7 @@ def place_of_error(error: BaseException) -> str | None:
 
 
 def innermost(frames: Iterable[tuple[str, int]]) -> Source | None:
-    """Within the traced function. An installed library's line serves only if the user has none there."""
+    """The innermost frame of the user's traced code, or else of an installed library that it calls."""
     inside = itertools.takewhile(lambda frame: not frame[0].endswith(_TRACERS), frames)
     theirs = [frame for frame in inside if not is_machinery(frame[0])]
     if not theirs:

@@ -50,7 +50,7 @@ def _read_bytecode(name: str, bytecode: bytes) -> str:
     try:
         child = subprocess.run(command, input=bytecode, capture_output=True, timeout=60 + len(bytecode) / 1e6)
     except subprocess.TimeoutExpired:
-        raise ProgramError(f"{name} is damaged bytecode: reading it never ended") from None
+        raise ProgramError(f"{name} is damaged bytecode: reading it timed out") from None
     if child.returncode:
         cause = child.stderr.decode(errors="replace").strip().rpartition("\n")[2] or "the reader crashed"
         raise ProgramError(f"{name} is damaged bytecode, or is from a newer JAX: {cause}")
@@ -72,7 +72,7 @@ def parse(text: str) -> ir.Module:
         if operation.operation.name not in ("func.func", "sdy.mesh"):
             raise ProgramError(f"module has {operation.operation.name} outside any function")
     if found := _OLD_MANUAL_SHARDING.search(str(module)):
-        raise ProgramError(f"module partitions by hand with {found[0]}; JAX now takes only Shardy's form")
+        raise ProgramError(f"module uses GSPMD's manual partitioning ({found[0]}); export it with Shardy")
     if count(module, "mhlo.num_replicas") > 1:
         raise ProgramError("module has several replicas, as pmap makes; use partitions, as shard_map does")
     _check_calls(functions, ["main"], partitioned=True, checked=set())

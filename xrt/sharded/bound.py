@@ -1,4 +1,4 @@
-"""A `Sharded` on its mesh: checked, flattened into arrays, and lowered."""
+"""Binds a `Sharded` to its mesh: validates it, flattens it into arrays, and lowers it."""
 
 import functools
 import math
@@ -47,9 +47,9 @@ def probe_file(name: str, path: str) -> tuple[Shape, np.dtype[Any]]:
 
 
 class Bound:
-    """Raises UserError for whatever is wrong with the `Sharded`.
+    """Raises UserError if the `Sharded` is invalid.
 
-    Where the compiler is to choose a sharding, it is asked once, on the driver. Hosts get that as `chosen`.
+    Only the driver asks the compiler to choose shardings. The hosts get its choices as `chosen`.
     """
 
     def __init__(
@@ -90,7 +90,7 @@ class Bound:
 
     @cached_property
     def partitioned(self) -> Partitioned | PartitioningError:
-        """The function as the user wrote it, with no key unpacked and nothing summed for the check."""
+        """Partitions the function as the user wrote it, without the casts and sums that the check adds."""
         return _partitioned(self.call, self._wanted, self.donated)
 
     def surveyed(self) -> tuple[Survey, Partitioned]:
@@ -105,7 +105,7 @@ class Bound:
 
     @cached_property
     def program(self) -> Program:
-        """A TPU's default precision rounds the operands of a float32 matmul to bfloat16."""
+        """At the highest precision, since a TPU's default rounds a float32 matmul's operands to bfloat16."""
         return self._lowered(HIGHEST)
 
     @cached_property
@@ -114,7 +114,7 @@ class Bound:
 
     @cached_property
     def initialisers(self) -> list[tuple[Program, list[Array]]]:
-        """Each takes a seed, and makes those inputs."""
+        """One program for each `Init`, which takes a seed, with the inputs that the program makes."""
         made: dict[UsersCall, list[Array]] = {}
         for item in self.inputs:
             if item.leaf.made:
@@ -139,7 +139,7 @@ class Bound:
         ]
 
     def device_bytes(self, *, as_held: bool) -> tuple[list[int], int]:
-        """What each input takes on a device, and the outputs that find no donated input of their size."""
+        """The bytes of each input on a device, and of all outputs that cannot reuse a donated input."""
 
         def size(array: Array, own: Any) -> int:
             is_widened = crossing.is_packed(own.dtype) and array.dtype.kind in "if" and not as_held
@@ -151,7 +151,7 @@ class Bound:
         return inputs, sum((outputs - Counter(inputs[at] for at in self.donated)).elements())
 
     def first_held(self, array: Array) -> list[Index]:
-        """This host's parts that no earlier device has a copy of. Over all hosts, each part is there once."""
+        """The shards whose first replica is on this host. Over all hosts, each shard is listed once."""
         sharding, firsts = self.sharding(array), dict[Index, Any]()
         held = placement(array.shape, sharding)
         for device in self.mesh.devices.flat:
@@ -160,7 +160,7 @@ class Bound:
 
     @property
     def fingerprint(self) -> dict[str, str]:
-        """Of the inputs. The client sees to the program."""
+        """Describes the inputs, for the hosts to compare. The program is compared separately."""
         lines = (f"{at.array}{f', {at.leaf.bounds}' if at.leaf.bounds else ''}" for at in self.inputs)
         return {"the inputs": "\n".join(lines)} | {
             f"the values of {leaf.name}": f"digest {digest(raw(leaf.values))}\n{leaf.values}"
@@ -217,7 +217,7 @@ class Bound:
         elif len(specs.explicit_axes(self.mesh)) == len(self.mesh.shape) or own.sharding.spec.unreduced:
             spec = own.sharding.spec
         else:
-            found = partitioned() if self.mesh.size > 1 else None  # What cannot be one program has no choice.
+            found = partitioned() if self.mesh.size > 1 else None  # If that fails, the array is replicated.
             spec = found.spec_of(position) if isinstance(found, Partitioned) else PartitionSpec()
         is_on_host = own.memory_space == jax.memory.Space.Host
         return NamedSharding(self.mesh, spec, memory_kind="pinned_host" if is_on_host else None)
@@ -267,7 +267,7 @@ def _check_fields(sharded: Sharded) -> None:
             raise UserError(f"{name} must be a function, found {type(found).__name__}")
     if not isinstance(sharded.inputs, tuple | list):
         found = type(sharded.inputs).__name__
-        raise UserError(f"inputs must be a tuple, with a comma after a lone input; found {found}")
+        raise UserError(f"inputs must be a tuple, such as (x,) for a single input; found {found}")
     for name in ("rtol", "atol", "work"):
         value, least = getattr(sharded, name), "above 0" if name == "work" else "0 or more"
         is_valid = isinstance(value, numbers.Real) and 0 <= float(value) < math.inf

@@ -40,8 +40,8 @@ def tracing(mesh: Mesh | None, precision: str | None, what: str = "fn") -> Itera
 
 
 class UsersCall:
-    """It gives the function's result, and the arrays that the function has put into its arguments, as an NNX
-    step does. `updated` names those, where another call has found them already.
+    """Traces to the function's result, and to the arrays that it writes into its arguments, as an NNX
+    step does. `updated` names those arrays, if another call has already found them.
     """
 
     def __init__(
@@ -69,7 +69,7 @@ class UsersCall:
             except UserError as error:
                 if explicit_axes(self.mesh) or self.why_no_mesh:
                     raise
-                # Some code is written to be jitted with none, such as Flax's partitioned attention.
+                # Some code is written to be jitted with no mesh, such as Flax's partitioned attention.
                 try:
                     self._traces[precision] = self._traced(precision, has_mesh=False)
                 except UserError:
@@ -90,7 +90,7 @@ class UsersCall:
         types: list[Any] = self.any_trace.jaxpr.out_avals
         for name, own in zip(self.output_names, types, strict=True):
             if not isinstance(own, jax.core.ShapedArray):
-                raise UserError(f"{name} is {own}, which is no array")
+                raise UserError(f"{name} is {own}, but fn must return arrays")
         return types
 
     @property
@@ -107,7 +107,7 @@ class UsersCall:
         return replay
 
     def on_held(self, precision: str | None) -> Callable[..., list[Any]]:
-        """Takes and gives arrays as handles hold them."""
+        """The function on arrays in the form that handles hold: keys as bits, and int4 as int8."""
         replay = self.as_written(precision)
 
         def function(*held: Any) -> list[Any]:
@@ -126,7 +126,7 @@ class UsersCall:
 def with_updates(
     function: Callable[..., Any], arguments: Sequence[Any], updated: Collection[str] | None
 ) -> tuple[Any, dict[str, Any]]:
-    """A reference gives the `updated` fields whether or not it sets them, and may change no other."""
+    """Also returns the fields that the call changes. A reference may change only the `updated` ones."""
     before = _fields(arguments)
     result = function(*arguments)
     after, returned = _fields(arguments), set(map(id, jax.tree.leaves(result)))
@@ -136,12 +136,12 @@ def with_updates(
         if name not in (updated or ()) and (
             is_traced or not np.array_equal(after[name], before.get(name, ()))
         ):
-            raise UserError(f"the reference gives an {name}, which fn leaves as it was")
+            raise UserError(f"the reference produces an {name}, but fn does not modify that input")
     return result, {name: after[name] for name in (own if updated is None else updated) if name in after}
 
 
 def _fields(arguments: Sequence[Any]) -> Mapping[str, Any]:
-    """The leaves within objects. An entry that a function sets in a plain dict is its own scratch."""
+    """The leaves held in attributes. An entry that a function sets in a plain dict counts as scratch."""
     return {
         f"updated {name}": leaf
         for name, (path, leaf) in named_leaves("input", tuple(arguments)).items()
@@ -159,6 +159,6 @@ def _resharded(array: Any, like: jax.ShapeDtypeStruct) -> Any:
 
 
 def _summed(array: Any) -> Any:
-    """Each device holds a term of an unreduced array, and only their sum has a right value."""
+    """Each device holds a term of an unreduced array, and only their sum has a defined value."""
     spec = jax.typeof(array).sharding.spec
     return jax.reshard(array, only_partitions(spec)) if spec.unreduced or spec.reduced else array

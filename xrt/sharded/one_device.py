@@ -16,7 +16,7 @@ _PLAIN = (dict, list, tuple, type(None))
 
 
 class OneDevice:
-    """Its function and its inputs' static fields are its own, since sharded code can live in either."""
+    """Uses the one-device build's function and static fields, since either can hold sharded code."""
 
     def __init__(self, name: str, bound: Bound) -> None:
         self.mesh, self._bound = first_device(bound.mesh), bound
@@ -67,6 +67,6 @@ def _check_is_plain(number: int, tree: Any) -> None:
     for kind, _ in _nodes(tree):
         if not issubclass(kind, _PLAIN):
             raise UserError(
-                f"input {number} has other leaves there, so its {kind.__name__} cannot take "
-                "its static fields from that build"
+                f"input {number} has different leaves on a mesh of one device, so its {kind.__name__} "
+                "cannot take its static fields from the one-device build"
             )

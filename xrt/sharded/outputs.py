@@ -25,17 +25,17 @@ from xrt.sharded.specs import Array
 from xrt.sharded.symptoms import Mismatch
 from xrt.sharded.tally import Comparison, Sums, Tally, Tolerance, is_drowned
 
-_NOT_NUMBERS = "choose inputs that give numbers, as real weights and optimizer state do"
-_DROWNED = "drowned in rounding noise, in which no bug could show"
+_NOT_NUMBERS = "choose inputs that give finite results, such as real weights and optimizer state"
+_DROWNED = "drowned in rounding noise: twice its value would pass too, so a bug would go unseen"
 _IDLE = (
-    "the step leaves it as it was, so no bug in its update could show; "
+    "the step leaves it as it was, so a bug in its update would go unseen; "
     "if the learning rate starts at 0, start from a later step"
 )
 
 
 @dataclass(frozen=True)
 class Expectation:
-    """What one host holds an output's parts to."""
+    """The expected values and the tolerance of an output's shards on one host."""
 
     expected: Parts
     deviations: Parts | None
@@ -72,7 +72,7 @@ class Outputs:
     def judge(
         self, results: Sequence[Result], standards: Sequence[Expectation], *, is_timed: bool = False
     ) -> None:
-        """A later call replaces a row only to fail it. One output may drown at a lower precision."""
+        """The timed run can only turn a row into a failure, since an output may drown at its precision."""
         parts = sum(map(len, self._starts.values()))
         seen = {
             name: _Shards(array, self._bound, standard, parts)
@@ -230,7 +230,10 @@ def _why_not_compared(tally: Tally) -> str | None:
     if 2 * tally.not_numbers > (count := tally.every.count):
         return f"{tally.not_numbers / count:.0%} of it is NaN in the reference too; {_NOT_NUMBERS}"
     if count and not tally.finite:
-        return f"none of it is finite, in the reference either; {_NOT_NUMBERS}"
+        return f"none of it is finite, here or in the reference; {_NOT_NUMBERS}"
     if 2 * (tally.unmeasured + tally.not_numbers) > count:
-        return "the least change in rounding turns most of it into NaN; give Sharded an `rtol` or an `atol`"
+        return (
+            "its noise cannot be measured, since a tiny change in rounding turns most of it into NaN; "
+            "give Sharded an `rtol` or an `atol`"
+        )
     return _DROWNED if is_drowned(tally) else None

@@ -1,4 +1,6 @@
-"""JAX's primitives, by what they do to a number."""
+"""JAX's primitives, grouped by how they round."""
+
+from xrt.graph.equations import PLACEMENTS
 
 SUMMING_COLLECTIVES = (
     "psum",
@@ -25,7 +27,7 @@ MOVES = (
     *("select_n", "clamp", "max", "min", "reduce_max", "reduce_min", "cummax", "cummin", "sort", "top_k"),
     *("reduce_window_max", "reduce_window_min", "scatter-max", "scatter-min"),
     *("copy", "stage", "name", "stop_gradient", "optimization_barrier", *CASTS),
-    *("sharding_constraint", "reshard", "mesh_cast", "device_put", "layout_constraint"),
+    *PLACEMENTS,
     *(op for op in COLLECTIVES if op not in SUMMING_COLLECTIVES),
 )
 # Their results are whole numbers, or bits that no arithmetic made.

@@ -105,7 +105,7 @@ class Supplier:
         return Supply(arrays, brief, described.fingerprint)
 
     def _on_other_mesh(self, ask: Callable[..., Any], shortage: str, fits: float) -> Supply:
-        """`fits` is how many times the hosts together could hold it."""
+        """`fits` is the memory of all hosts together, as a multiple of what the reference needs."""
         described, order = self._described, self._order
         if described.has_own_reference:
             raise NoReferenceError(
@@ -124,7 +124,7 @@ class Supplier:
         # A TPU's compiler refuses what its devices cannot hold. CPU devices draw on the hosts' memory.
         if fits < (1 if order.is_tpu else order.mesh.devices / math.prod(sides)):
             raise NoReferenceError(
-                f"{shortage}, and all hosts together have too little; check a smaller size"
+                f"{shortage}, and all hosts together have too little memory; check a smaller size"
             )
         what = (
             f"the target for one device, partitioned by the compiler on the mesh {'x'.join(map(str, sides))}"
@@ -135,7 +135,7 @@ class Supplier:
         return Supply(self._files, replace(brief, notes=[*brief.notes, note]), described.fingerprint)
 
     def _tolerances(self, noises: Sequence[Noise] | None) -> list[Tolerance]:
-        """The user's are for floats alone."""
+        """The user's `atol` and `rtol` apply only to floats."""
         described = self._described
         own = described.atol or 0, described.rtol or 0
         return [

@@ -44,16 +44,27 @@ class Function(TargetStage):
         about="auto, explicit, or one of them for each axis",
     )
     across_slices: str | None = param(
-        None, about="the axis that crosses slices; by default the first that can"
+        None, about="the mesh axis that spans slices; by default the first that they divide"
     )
     communication_limit: int | None = param(
-        None, parse=_limit, unit="bytes", load="fixed", about="fails a call whose collectives add up to more"
+        None,
+        parse=_limit,
+        unit="bytes",
+        load="fixed",
+        about="fail if one call's collectives move more than this",
     )
     reference_limit: int | None = param(
-        None, unit="bytes", load="fixed", about="a reference that takes more memory is computed on the pod"
+        None,
+        unit="bytes",
+        load="fixed",
+        about="compute the reference on the pod if it needs more memory than this",
     )
-    fallback: str | None = param(None, choices=FALLBACKS, about="error refuses what would run on the host")
-    mode: str | None = param(None, choices=MODES, label="value", about="op_by_op fuses nothing")
+    fallback: str | None = param(
+        None, choices=FALLBACKS, about="host: run ops that a TPU lacks on the host; error: reject them"
+    )
+    mode: str | None = param(
+        None, choices=MODES, label="value", about="fused: compile as usual; op_by_op: run each op separately"
+    )
     ops = ("function",)
 
     @property

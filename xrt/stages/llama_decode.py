@@ -61,8 +61,8 @@ class LlamaDecode(Stage):
     )
     tokens: int = param(32, minimum=1, about="decode steps in each sample")
     dtype: str = param("bfloat16", choices=TOLERANCES, label="value")
-    prompt: str | None = param(None, about="text to use instead; needs real weights")
-    expect: str | None = param(None, about="text that its completion must contain")
+    prompt: str | None = param(None, about="text to use instead of a generated prompt; needs real weights")
+    expect: str | None = param(None, about="text that the completion must contain")
     ops = ("prefill", "decode")
 
     def settle(self) -> Self:
@@ -71,11 +71,13 @@ class LlamaDecode(Stage):
             raise ValueError("`expect` needs a `prompt`")
         if self.prompt is not None and not (length and _prompt(self, 0).max() < config.vocabulary):
             raise ValueError(
-                f"the tokenizer gives no tokens for `prompt`, or some beyond the model's {config.vocabulary}"
+                "the tokenizer gives no tokens for `prompt`, "
+                f"or some beyond the model's vocabulary of {config.vocabulary}"
             )
         if length + self.tokens > config.context:
             raise ValueError(
-                f"{length} prompt tokens and {self.tokens} more pass the model's context of {config.context}"
+                f"{length} prompt tokens and {self.tokens} more exceed "
+                f"the model's context of {config.context}"
             )
         return self
 
@@ -231,7 +233,7 @@ class Decoding:
 
 
 def _reference(config: LlamaConfig, tensors: llama.Weights, tokens: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """The largest logit sets the tolerance, which so does not depend on the words that a device holds."""
+    """Also returns the largest logit, so that the tolerance does not depend on a device's shard."""
     logits = llama.full_prefix_logits(config, tensors, tokens)
     return logits, jnp.abs(logits).max()
 

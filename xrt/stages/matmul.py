@@ -32,10 +32,10 @@ class Matmul(KernelStage):
         load="device",
         about="rows of the result; auto: 1 ms of work on a TPU, 512 on a CPU",
     )
-    k: int | None = param("auto", minimum=1, about="length of the sums")
+    k: int | None = param("auto", minimum=1, about="the contracted dimension")
     n: int | None = param("auto", minimum=1, about="columns of the result")
     dtype: str = param("bfloat16", choices=_DTYPES, label="value")
-    out_dtype: str | None = param(None, choices=_OUT_DTYPES, about="of the result; none: float32")
+    out_dtype: str | None = param(None, choices=_OUT_DTYPES, about="dtype of the result; default float32")
     repeats: int | None = param("auto", minimum=1, about="launches in each sample")
     ops = ("matmul",)
 

@@ -45,13 +45,13 @@ class Resnet50(Stage):
     """A training step of ResNet-50, over all devices"""
 
     batch: int = param(8, minimum=1, load="device", about="images for each device")
-    image_size: int = param(224, minimum=32, about="their height and width")
+    image_size: int = param(224, minimum=32, about="height and width of an image")
     dtype: str = param("bfloat16", choices=_DTYPES, label="value")
     weights: str = param(
         _GENERATED,
         parse=_weights,
         unit="checkpoint",
-        about="or a folder or Hub model with torchvision's tensor names",
+        about="generated, or a folder or Hub model with torchvision's tensor names",
     )
     ops = ("train_step",)
 

@@ -15,7 +15,7 @@ from xrt.runtime import unstable
 from xrt.runtime.padding import arithmetic, blocks, indexing, shaping, shards
 from xrt.runtime.padding.blocks import Ragged
 from xrt.runtime.padding.sizes import NoRule, Sizes, bind, fitted, positions, require, taken, varying
-from xrt.runtime.sources import is_machinery
+from xrt.runtime.sources import callee_of, has_stale_lines
 
 _RULES = arithmetic.RULES | shaping.RULES | indexing.RULES | shards.RULES
 
@@ -91,14 +91,13 @@ def _apply(sizes: Sizes, eqn: Any, operands: list[Any]) -> list[Any]:
 
 
 def _call(sizes: Sizes, eqn: Any, *operands: Any) -> list[Any]:
-    callee = next(eqn.params[name] for name in ("jaxpr", "call_jaxpr", "call") if name in eqn.params)
+    callee = callee_of(eqn)
     if eqn.params.get("differentiated") and eqn.params["prevent_cse"]:
-        operands = lax.optimization_barrier(operands)  # Or XLA would keep what it is to compute again.
+        operands = lax.optimization_barrier(operands)  # Or XLA would undo the rematerialization.
     try:
         return evaluate(sizes, callee, operands)
     except NoRule as missing:
-        file = getattr(callee, "jaxpr", callee).debug_info.func_filename
-        if not file or is_machinery(file):  # A library's cached trace has some other call's lines.
+        if has_stale_lines(callee):
             missing.site = None
         raise
 

@@ -60,7 +60,7 @@ class Transfer:
 
 @dataclass(frozen=True)
 class Survey:
-    """Of one call, on one device."""
+    """The collectives and FLOPs of one call, on one device."""
 
     transfers: Sequence[Transfer] = ()
     flops: float = 0  # Of the matrix products and convolutions that are sure to run.
@@ -173,7 +173,7 @@ def _readers(computation: HloComputation) -> Mapping[Instruction, Sequence[Instr
 
 
 def _first_use(moved: Instruction, readers: Mapping[Instruction, Sequence[Instruction]]) -> Instruction:
-    """XLA labels a move with the op that made the array, and the one to look at is the op that needs it."""
+    """XLA labels a reshard with the op that made the array, but the cause is the op that reads it."""
     reader = moved
     while readers[reader]:
         reader = readers[reader][0]
@@ -190,7 +190,7 @@ def _is_scattered(
     readers: Mapping[Instruction, Sequence[Instruction]],
     known: Mapping[Instruction, Fact],
 ) -> bool:
-    """Whether each member keeps a piece of its own. A TPU's compiler makes one reduce-scatter of the two."""
+    """Whether each device slices its own piece from the sum. A TPU fuses that into a reduce-scatter."""
     reader = summed
     while len(readers[reader]) == 1 and (reader is summed or reader.opcode in facts.REARRANGING):
         reader = readers[reader][0]
@@ -234,6 +234,6 @@ def _warnings(partitioned: Partitioned, names: Sequence[str]) -> list[str]:
     return [
         f"{headline}{f', in {count} places' * (count > 1)}\n"
         f"This is an involuntary full rematerialization, {details[headline]}. "
-        "A sharding constraint on a layout between the two may avoid it."
+        "A sharding constraint to an intermediate layout may avoid it."
         for headline, count in said.items()
     ]

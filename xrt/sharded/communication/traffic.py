@@ -1,4 +1,4 @@
-"""What a function's collectives add up to, and which wires they use."""
+"""Totals a function's collectives, and finds the fabric that each uses."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -25,12 +25,12 @@ def rows_of(
 
 
 def why_beyond(transfers: Sequence[Transfer], limit: int) -> str | None:
-    """A branch counts as taken."""
+    """Why the function fails its communication limit, if it does. Every branch counts as taken."""
     rows, allowed = [transfer.row(None) for transfer in transfers], format_size(limit)
     if endless := [row for row in rows if row["at_most"] is None]:
         return (
-            f"cannot be held to its communication_limit of {allowed}, since the data decide how often "
-            f"a loop runs {described(endless[0])}"
+            f"cannot be checked against its communication_limit of {allowed}, because a loop with a "
+            f"data-dependent trip count runs {described(endless[0])}"
         )
     if (total := total_bytes(rows, "at_most")) <= limit:
         return None

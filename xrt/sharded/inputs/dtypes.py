@@ -1,4 +1,4 @@
-"""Brings the user's arrays to the dtypes that run."""
+"""Casts the user's arrays to the dtypes that they run in."""
 
 import functools
 from collections.abc import Sequence
@@ -56,7 +56,7 @@ def as_input(name: str, values: np.ndarray, dtype: np.dtype[Any]) -> np.ndarray:
         if (is_lost := (sizes > 0) & (sizes < jnp.finfo(dtype).tiny)).any():
             raise MisfitError(
                 f"{name} holds {values[is_lost].flat[0]!s}, which would flush to zero in {dtype}; "
-                "cast it yourself if that is meant"
+                "cast it yourself if you intend that"
             )
     return cast
 
@@ -68,9 +68,12 @@ def common_dtype(dtypes: Sequence[np.dtype[Any]]) -> np.dtype[Any]:
 
 
 def promoted(name: str, values: np.ndarray, dtype: np.dtype[Any]) -> np.ndarray:
-    """To their common dtype. An integer that becomes a float must survive the 32 bits that it may run in."""
+    """Casts to the common dtype. An integer that becomes a float must be exact in float32."""
     if values.dtype.kind in "iu" and is_inexact(dtype):
         with np.errstate(invalid="ignore"):
             if (values.astype(np.float32).astype(values.dtype) != values).any():
-                raise MisfitError(f"{name} has integers that would round as float32, beside floats")
+                raise MisfitError(
+                    f"{name} has integers that would round as float32, the dtype that it gets from the "
+                    "float columns or parts; store the integers as a separate input"
+                )
     return fitted(name, values, dtype)

@@ -72,7 +72,7 @@ def _open_file(path: Path) -> ArrayFile:
 def _parts(folder: Path) -> list[Path]:
     """part-2 comes before part-10. Writers keep their markers and checksums under `_` and `.`."""
     shown = [path for path in folder.iterdir() if not path.name.startswith(".")]
-    # A partition's column is in no file, and a Delta table's folder also holds files that it has dropped.
+    # Nested folders are unsafe: a partition column is in no file, and a Delta table keeps dropped files.
     if inner := [path.name for path in shown if path.is_dir()]:
         raise ValueError(f"it holds the folder {min(inner)}; save the array as parts in one folder")
     parts = sorted(path for path in shown if not path.name.startswith("_"))
@@ -125,7 +125,7 @@ class _Folder:
 
 
 class _NpyFile:
-    """Not `np.load` with a memory map, which kills this process if the file is saved again meanwhile."""
+    """Avoids `np.load` with a memory map, which crashes this process if the file is overwritten."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -137,7 +137,7 @@ class _NpyFile:
             raise ValueError(f"it holds {self.dtype}, not plain numbers{'' if self.dtype.names else hint}")
         held, needed = path.stat().st_size - self._start, math.prod(self.shape) * self.dtype.itemsize
         if held != needed:
-            raise ValueError(f"it holds {held} bytes of data, and its header promises {needed}")
+            raise ValueError(f"it holds {held} bytes of data, but its header declares {needed}")
 
     def blocks(self) -> Iterator[Block]:
         order = -1 if self._is_fortran else 1

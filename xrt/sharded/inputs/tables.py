@@ -1,4 +1,4 @@
-"""An Arrow or Parquet table as an array: a row for each row, and a last axis if it has several columns."""
+"""Reads an Arrow or Parquet table as an array. Rows are the first axis, and several columns the last."""
 
 import math
 import re
@@ -64,7 +64,7 @@ class TableFile:
             yield Block((start,) + (0,) * (values.ndim - 1), values)
             start += len(values)
         if start != self.shape[0]:
-            raise ValueError(f"it holds {start} rows, and promises {self.shape[0]}")
+            raise ValueError(f"it holds {start} rows, but its metadata declares {self.shape[0]}")
 
     def _batches(self, rows: int) -> Iterator[pa.RecordBatch]:
         if self._form != "parquet":
@@ -134,4 +134,4 @@ def _from_decimals(name: str, column: pa.Array) -> pa.Array:
     try:
         return column.cast(pa.int64())
     except pa.ArrowInvalid:
-        raise ValueError(f"{name} holds a whole number past int64") from None
+        raise ValueError(f"{name} holds a whole number that does not fit int64") from None

@@ -25,8 +25,10 @@ def _command(value: object) -> str:
         raise ValueError("it names no program")
     if chaining := _CHAINING.search(_QUOTED.sub("_", text)):
         raise ValueError(
-            f"no shell reads it, so what follows {chaining[0].strip() or 'a line break'} would never run. "
-            "Use sh -c '...' for several programs. For one, use one line, and put quotes round such a word"
+            "xrt runs the command without a shell, "
+            f"so what follows {chaining[0].strip() or 'a line break'} would never run. "
+            "Use sh -c '...' to run several programs. For a single program, write the command on one line, "
+            "and quote any argument that looks like a shell operator"
         )
     return text
 
@@ -37,11 +39,11 @@ class Command(LaunchingStage):
     command: str = param(
         parse=_command,
         label="heading",
-        about="with {host}, {hosts}, {coordinator} and {junit} filled in; no shell reads it",
+        about="run without a shell, with {host}, {hosts}, {coordinator} and {junit} filled in",
     )
 
     def sources(self) -> Sequence[Path]:
-        """Not its other files, which may be its outputs."""
+        """Only the command's scripts, since any other file that it names may be an output."""
         words = shlex.split(self.command)
         scripts = (
             word for word in words if word.endswith((".py", ".sh")) or (word == words[0] and "/" in word)

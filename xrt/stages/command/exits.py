@@ -31,7 +31,7 @@ class Straggler:
 def enter_exits(
     card: Scorecard, hosts: Sequence[int], endings: Mapping[int, Ending], stragglers: Mapping[int, Straggler]
 ) -> list[int]:
-    """Returns the hosts at fault, the first first."""
+    """Returns the hosts at fault, in the order in which they failed."""
     failed = sorted((host for host in endings if endings[host].code != 0), key=lambda at: endings[at].time)
     texts = {host: _told(endings[host]) for host in failed} | {at: own.told for at, own in stragglers.items()}
     culprits = [host for host in failed if not _is_victim(endings[host])]
@@ -41,7 +41,7 @@ def enter_exits(
     ):
         culprits = early
         texts |= {
-            at: f"it began to exit while others still ran, and JAX ended them all\n{texts[at]}"
+            at: f"it began to exit while other hosts still ran, so JAX terminated them all\n{texts[at]}"
             for at in early
         }
     culprits = culprits or _stuck(stragglers) or failed
@@ -59,7 +59,7 @@ def is_in_jax(stack: str) -> bool:
 
 
 def _stuck(stragglers: Mapping[int, Straggler]) -> list[int]:
-    """Those that raised, or else are in work of their own, or else have left the others waiting, or all."""
+    """The hosts that raised; else those busy outside JAX; else those that are exiting; else all."""
     raised = [host for host, own in stragglers.items() if _has_raised(own.log)]
     leaving = [host for host, own in stragglers.items() if LEAVING.search(own.stack)]
     working = [host for host, own in stragglers.items() if not is_in_jax(own.stack)]

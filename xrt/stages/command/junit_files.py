@@ -72,7 +72,9 @@ def _outcomes(root: ElementTree.Element) -> Iterator[tuple[str, Outcome]]:
         problems = [*suite.iterfind("{*}failure"), *suite.iterfind("{*}error")]
         counted = any(values.number(suite.get(name, "")) for name in ("failures", "errors"))
         if problems or (counted and suite.find(".//{*}failure") is suite.find(".//{*}error") is None):
-            text = "\n".join(map(_text, problems)) or "its totals count a failure that none of its tests has"
+            text = (
+                "\n".join(map(_text, problems)) or "the suite's totals count a failure, but no test has one"
+            )
             yield suite.get("name") or "the suite", Outcome("failed", storable(text))
 
 

@@ -28,9 +28,11 @@ _MOST_BYTES = 32 * 2**20
 class Fuzz(Stage):
     """Random sharded programs, checked against one device"""
 
-    count: int | None = param(None, minimum=1, about="programs; 20 if there is no budget")
-    budget: int | None = param(None, minimum=1, is_duration=True, about="seconds, after which none is begun")
-    first: int = param(0, minimum=0, about="the number of the first program")
+    count: int | None = param(None, minimum=1, about="number of programs; default 20 without a budget")
+    budget: int | None = param(
+        None, minimum=1, is_duration=True, about="seconds, after which no new program starts"
+    )
+    first: int = param(0, minimum=0, about="index of the first program")
     known_faults: bool = param(False, about="also check which of the compiler's known faults this JAX has")
     is_timed = False
 
@@ -41,7 +43,7 @@ class Fuzz(Stage):
         if size.devices <= _MOST_DEVICES:
             return None
         return (
-            f"each program is first tried on CPU devices, and over {_MOST_DEVICES} of those can deadlock; "
+            f"each program is first tried on CPU devices, and more than {_MOST_DEVICES} can deadlock; "
             "run it on fewer hosts, with pipeline=scaling and scaling.hosts"
         )
 
@@ -52,7 +54,7 @@ class Fuzz(Stage):
         return self if self.count or self.budget else replace(self, count=_DEFAULT_COUNT)
 
     def programs(self, group: Group, seed: int) -> Iterable[Planned]:
-        """The random ones, as the pod would get them. With a budget alone, the first few."""
+        """The random programs that the pod would run. With only a budget, the first few."""
         with Screener(group, is_first_host=True) as screener:
             for number in range(self.first, self.first + (self.count or _DEFAULT_COUNT)):
                 if recipe := screener.screen(random_recipe(seed, number, group.size)).recipe:
@@ -66,7 +68,7 @@ class Fuzz(Stage):
             began = time.monotonic()
             for number in itertools.islice(itertools.count(self.first), self.count):
                 name, replay = f"program {number}", _replay(bench, f"first: {number}")
-                # A crash shows this log's end.
+                # After a crash, the finding quotes the end of this log.
                 print(f"Running {name}. {replay}", file=sys.stderr, flush=True)
                 recipe = random_recipe(bench.seed, number, bench.group.size)
                 session.follow_up(name, screener.screen(recipe), replay)

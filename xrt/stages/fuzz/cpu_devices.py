@@ -22,8 +22,8 @@ from xrt.harness.compare import Expected, compare
 from xrt.runtime.child import Child
 from xrt.stages.fuzz.listing import Listing, loaded
 
-WRONG, ABORT, REFUSAL, HANG = "wrong values", "an abort", "a refusal", "a hang"
-# The second spares LLVM's passes alone. XLA partitions and rewrites as it always does.
+WRONG, ABORT, REFUSAL, HANG = "wrong values", "an abort", "a compile error", "a hang"
+# The second variable skips only LLVM's passes. XLA still partitions and rewrites as usual.
 _VARIABLES = {"JAX_PLATFORMS": "cpu", "JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
 _SECONDS = 60  # For one program, which takes well under one.
 _PROGRAMS_A_WORKER = 200  # JAX's caches grow with each.
@@ -72,7 +72,9 @@ class CpuDevices:
         """Op by op, the compiler has nothing to fuse or rewrite."""
         verdict = compare(expected, Expected(self._reference(listing.text, op_by_op=True)))
         if not verdict.passed:
-            raise OneDeviceError(f"one device gives other values op by op: {verdict.detail}")
+            raise OneDeviceError(
+                f"a single device gives different values when it runs op by op: {verdict.detail}"
+            )
 
     def refresh(self) -> None:
         """A malformed program can write out of bounds, and a later one would get the blame."""
@@ -88,7 +90,7 @@ class CpuDevices:
     def _reference(self, text: str, *, op_by_op: bool) -> np.ndarray:
         answer: np.ndarray | Symptom = self._ask(_on_one_device, text, op_by_op)
         if isinstance(answer, Symptom):
-            raise OneDeviceError(f"one device meets {answer.effect}: {answer.detail}")
+            raise OneDeviceError(f"a single device fails with {answer.effect}: {answer.detail}")
         return answer
 
     def _ask(self, *question: object) -> Any:
@@ -102,7 +104,7 @@ class CpuDevices:
 
 
 def serve(pipe: Connection) -> None:
-    """Answers in place of a worker that has died. No backend starts here, so forking is safe."""
+    """Forks workers, and reports when one dies. No backend starts here, so forking is safe."""
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     while pipe.poll(None):
         with tempfile.TemporaryFile("w+", errors="replace") as log:

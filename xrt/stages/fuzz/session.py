@@ -1,4 +1,4 @@
-"""One case of the fuzzer on one host: runs each program, and words what goes wrong."""
+"""One case of the fuzzer on one host: runs each program, and writes a finding for each failure."""
 
 from dataclasses import replace
 
@@ -19,12 +19,13 @@ from xrt.stages.fuzz.triggers import KnownFault, jax_version
 
 _DOES = {WRONG: "give wrong values in", ABORT: "abort in", REFUSAL: "fail to compile"}
 _UNSTEADY = (
-    f"It is right on CPU devices and differs between {ATTEMPTS} attempts on the pod, which points to a "
-    "hardware fault"
+    f"The program is right on CPU devices, and its result differs between {ATTEMPTS} attempts on the pod, "
+    "which points to a hardware fault"
 )
 _STEADY = (
-    f"It is right on CPU devices and the same in {ATTEMPTS} attempts on the pod. That is a hardware fault, "
-    "unless other hardware gives the same values, which would point to the compiler of the pod's backend"
+    f"The program is right on CPU devices, and its result is the same in {ATTEMPTS} attempts on the pod. "
+    "Replay it on other hardware: the same wrong values there point to the pod's compiler, and right values "
+    "to a hardware fault"
 )
 
 
@@ -36,7 +37,7 @@ class FuzzSession:
         self.ran_on_pod = 0
 
     def follow_up(self, name: str, screened: Screened, replay: str) -> None:
-        """Reports what CPU devices found, and gives the pod what they got right."""
+        """Reports the failures on CPU devices, and runs the program on the pod if it passed there."""
         for fault in screened.faults:
             self._report(name, fault, replay)
         if screened.no_reference:
@@ -53,7 +54,7 @@ class FuzzSession:
         where = f"on a mesh of {'x'.join(map(str, fault.recipe.sides))} CPU devices"
         if fault.known is None:
             ops = ", ".join(step.op for step in fault.recipe.steps[1:])
-            headline = f"{name} meets {symptom.effect} {where}, in {ops}: {symptom.detail}"
+            headline = f"{name} fails with {symptom.effect} {where}, in {ops}: {symptom.detail}"
             lines = [headline, _steadiness(fault), self._script(name, listing, headline), replay]
             self._bench.findings.append(Finding("compiler_fault", "\n".join(lines)))
         elif fault.known not in self._reported:
@@ -63,11 +64,13 @@ class FuzzSession:
     def _report_known(self, fault: KnownFault, listing: Listing, symptom: Symptom, where: str) -> None:
         does, seen = _DOES[symptom.effect], f"Seen {where}: {symptom.detail}"
         headline = f"JAX {jax_version()} can {does} {fault.primitive} when {fault.trigger}"
-        if fault.is_listed:
+        if fault.is_listed:  # Comparisons match known faults by this headline, so it must not change.
             message = f"{headline}\nSeen {where}. {self._script(fault.name, listing, headline)}"
             self._bench.warnings.append(Finding("known_fault", message))
         else:
-            unlisted = f"It is known only in JAX {' and '.join(fault.versions)}, so here it fails the case."
+            unlisted = (
+                f"This fault is known only in JAX {' and '.join(fault.versions)}, so it fails the case."
+            )
             lines = [headline, unlisted, seen, self._script(fault.name, listing, headline)]
             self._bench.findings.append(Finding("compiler_fault", "\n".join(lines)))
 
@@ -77,7 +80,7 @@ class FuzzSession:
         try:
             trial = PodTrial(bench, checker, listing, expected)
         except RefusalError as error:
-            headline = f"the pod's compiler refuses {name}, which CPU devices take: {error.message}"
+            headline = f"the pod's compiler refuses {name}, which compiles for CPU devices: {error.message}"
             script = self._pod_script(name, listing, headline, is_refused=True)
             bench.findings.append(Finding("refused", "\n".join([headline, script, replay])))
             return
@@ -86,7 +89,7 @@ class FuzzSession:
             return
         verdicts, more = trial.attempt(), list[str]()
         if trial.has_failed(verdicts):
-            # A pod that disagrees with itself is wrong whatever the reference is worth.
+            # A pod that disagrees with itself is wrong even if the reference is unreliable.
             is_steady = trial.repeats_itself(verdicts)
             if is_steady and (why := self._screener.why_no_reference(listing, expected)):
                 self._leave_out(name, why, replay)
@@ -117,10 +120,10 @@ class FuzzSession:
 
 
 def _steadiness(fault: CompilerFault) -> str:
-    shrunk = " The time for shrinking it ran out." * fault.was_cut_short
+    shrunk = " Shrinking timed out, so the program may not be minimal." * fault.was_cut_short
     if fault.shown == ATTEMPTS:
-        return f"It does so in each of {ATTEMPTS} fresh processes, so the compiler is at fault.{shrunk}"
+        return f"It fails in each of {ATTEMPTS} fresh processes, so the compiler is at fault.{shrunk}"
     return (
-        f"It does so in {fault.shown} of {ATTEMPTS} fresh processes. Either the compiled program reads "
+        f"It fails in only {fault.shown} of {ATTEMPTS} fresh processes. Either the compiled program reads "
         f"memory that it has not written, or the first host's own hardware is at fault.{shrunk}"
     )

@@ -78,7 +78,7 @@ class Checkpoint:
                 return None
             cause = str(error.__cause__ or error).strip().partition("\n")[0]
             raise ValueError(
-                f"{self.name} is not a folder, and the Hub did not give its {name}: {cause}"
+                f"{self.name} is not a folder, and downloading its {name} from the Hub failed: {cause}"
             ) from error
 
     def _is_cached(self, name: str) -> bool:

@@ -23,7 +23,7 @@ class Pytest(LaunchingStage):
 
     path: str = param("tests", label="always", about="a folder, a file, or FILE::TEST")
     options: str | None = param(
-        None, parse=values.optional(_options), about="pytest's own, such as -k sharding"
+        None, parse=values.optional(_options), about="options for pytest, such as -k sharding"
     )
 
     def import_users_code(self, sandboxes: Sandboxes) -> None:

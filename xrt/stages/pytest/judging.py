@@ -37,7 +37,7 @@ def judge(
     running: Mapping[int, Where],
     limit: str | None,
 ) -> tuple[dict[int, Outcome], list[Finding]]:
-    """`limit` has the words for the deadline, if that has passed."""
+    """`limit` describes the timeout, if the test exceeded it."""
     hosts = len(finished) + len(ended) + len(running)
     outcomes = {
         host: Outcome(at.state, at.text and storable(at.text), at.seconds) for host, at in finished.items()
@@ -70,7 +70,7 @@ def judge(
 
 
 def _stated_error(log: str) -> str | None:
-    """pytest's, of a conftest.py that it could not import."""
+    """The error that pytest prints for a conftest.py that it could not import."""
     return next(reversed(re.findall(r"^E   (\S.*)", log, re.MULTILINE)), None)
 
 
@@ -89,12 +89,12 @@ def _storable(texts: Mapping[int, str]) -> dict[int, str]:
 def _hung(
     finished: Mapping[int, Finished], running: Mapping[int, Where], limit: str | None, is_missed: bool
 ) -> dict[int, str]:
-    """Those in work of their own, or else those that went past what the rest wait for, or else all."""
-    after = f"it had not finished after {limit}" if limit else "the other hosts had lost touch with it"
+    """The hosts busy outside JAX; else those that skipped the call in which the rest wait; else all."""
+    after = f"it had not finished after {limit}" if limit else "the other hosts lost their connection to it"
     if own := {host: after + _stack(seen) for host, seen in running.items() if not seen.is_waiting}:
         return own
     if running and finished and not is_missed:
-        held = f"what held {numbered('host', list(running))} until {limit}"
+        held = f"the JAX call that blocked {numbered('host', list(running))} for {limit}"
         return {host: f"it {at.state} the test, and never entered {held}" for host, at in finished.items()}
     return (
         {}

@@ -1,4 +1,4 @@
-"""Keeps the hosts' pytest processes in step, and replaces them when they may no longer be."""
+"""Keeps the hosts' pytest processes in step, and restarts them when they may be out of step."""
 
 import json
 import time
@@ -46,7 +46,7 @@ class SuiteSession:
         self._uneven: str | None = None  # The last test that these processes did not all run.
 
     def open(self) -> Collected | None:
-        """None if no test can run, and then the card says why."""
+        """Starts pytest on every host. Returns None if no test can run, and records why on the card."""
         members, card = self._processes.memberships(), self._card
         words = {host: [SCRATCH, json.dumps(asdict(members[host])), *self._arguments] for host in members}
         self._processes.start({host: Launch(words[host], suite.__name__) for host in words})
@@ -100,7 +100,10 @@ class SuiteSession:
         limit = f"{self._seconds:g} s, the limit of {self._limit}" if is_late else None
         outcomes, findings = judge(test, finished, ended, seen, limit)
         if suspect:
-            note = f"\nOnly some hosts skipped {suspect}. A collective of the rest there could cause this."
+            note = (
+                f"\nOnly some hosts skipped {suspect}. "
+                "If the other hosts ran a collective in that test, it may have caused this failure."
+            )
             findings = [replace(at, message=at.message + note) for at in findings]
         self._card.enter(test, outcomes, findings)
 
@@ -138,7 +141,7 @@ class SuiteSession:
         return all(any(own.of[path] == digest for own in found) for path, digest in stored.items())
 
     def _enter_files(self, collected: Mapping[int, Collected]) -> None:
-        """Those that were skipped whole, or could not be imported."""
+        """Records the files that were skipped whole, or could not be imported."""
         for file in dict.fromkeys(file for own in collected.values() for file in own.files):
             own = {host: at.files[file] for host, at in collected.items() if file in at.files}
             outcomes = {host: Outcome(at.state, at.text and storable(at.text)) for host, at in own.items()}
@@ -187,7 +190,7 @@ def _is_stopped_by_errors(collected: Mapping[int, Collected]) -> bool:
 
 
 def _results(inbox: Inbox) -> tuple[dict[int, Finished], dict[int, Ending]]:
-    """Each host is in one at most. Its own crash undoes a pass, but its failure came first."""
+    """The hosts that finished, and those that died. A crash overrides a pass, but not a failure."""
     finished = {host: at.so_far for host, at in inbox.of(Failing).items()} | inbox.of(Finished)
     crashed = own_endings(inbox.endings)
     finished = {host: at for host, at in finished.items() if at.state == "failed" or host not in crashed}

@@ -26,22 +26,25 @@ class Runtime(Stage):
     """The cost of a call through the client or the dispatcher, on each host"""
 
     op: str = param(
-        _OPS, choices=_OPS, label="always", about="execute: on one device; replicated: on all; or a dispatch"
+        _OPS,
+        choices=_OPS,
+        label="always",
+        about="execute: on one device; replicated: on all; dynamic, static: through the dispatcher",
     )
     kernel: str | None = param(
         dispatch.KERNELS,
         choices=dispatch.KERNELS,
         label="value",
-        about="of a dispatched op",
+        about="the kernel that the dispatcher calls",
         when=When("to the ops dynamic and static", lambda stage: stage.op in dispatch.OPS),
     )
     arrays: int = param(
         1,
         minimum=1,
-        about="arguments, and as many results",
+        about="number of arguments, and of results",
         when=When("to the ops execute and replicated", lambda stage: stage.op not in dispatch.OPS),
     )
-    calls: int = param(100, minimum=1, about="in each sample")
+    calls: int = param(100, minimum=1, about="calls in each sample")
     ops = _OPS
 
     def settle(self) -> Self:

@@ -17,7 +17,7 @@ _ARRAYS = 8  # The inputs, the results in flight, and one operation's operands a
 class Soak(LongStage):
     """Long, identical work on every device, to find silent corruption"""
 
-    duration: int = param(60, minimum=1, about="seconds")
+    duration: int = param(60, minimum=1, about="how long to run, in seconds")
     ops = tuple(at.name for at in work.LAP)
 
     def why_skip(self, size: GroupSize) -> str | None:

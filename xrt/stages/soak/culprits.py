@@ -1,4 +1,4 @@
-"""Puts a soak's wrong operations down to as few devices and links as can be, and words the findings."""
+"""Attributes a soak's wrong operations to as few devices and links as possible, and writes findings."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -11,15 +11,15 @@ from xrt.stages.soak.work import LAP
 from xrt.topology.wiring import Site
 from xrt.wording import numbered, plural
 
-_FEWEST_PEERS = 2  # With one, either end or the link could be at fault.
-_MOST_NAMED = 2  # Devices that a wrong collective reached. With more, it has spread.
+_FEWEST_PEERS = 2  # With one peer, either device or the link could be at fault.
+_MOST_NAMED = 2  # If a wrong collective reached more devices than this, none is named.
 # These pass through many devices, so a wrong value shows only where it arrived.
 _OF_ALL = ("all_reduce", COMPARISON)
 
 
 @dataclass
 class FaultCount:
-    """Of one kind of work on one device, or on the way to it."""
+    """Counts the wrong operations of one kind of work on one device, or in transfers to that device."""
 
     work: str
     device: int | None
@@ -49,7 +49,7 @@ class Culprits:
             own = [at for at in faults if at.device == device and at.sender not in computing]
             self._accuse("corrupt_device", f"{self._named(device)} computes wrongly", own, device)
         self._accuse_links([at for at in rest if at.sender is not None])
-        # Any culprit explains these.
+        # A device or link that is already blamed would explain the remaining faults.
         if not self.findings:
             self._accuse_unplaced([at for at in rest if at.sender is None])
 
@@ -60,7 +60,10 @@ class Culprits:
                 detail = self._verdicts.get((device, work)) or self._verdicts.get((None, work))
                 row = {"check": work, "host": site.host, "device": device, "passed": not detail}
                 if not detail and spoilt & {(device, work), (None, work)}:
-                    yield row | {"passed": None, "detail": "not judged, since another's fault reached it"}
+                    yield row | {
+                        "passed": None,
+                        "detail": "not judged, since another device's fault reached it",
+                    }
                 else:
                     yield row | {"detail": detail}
 
@@ -89,7 +92,7 @@ class Culprits:
             self._accuse("corrupt_device", words, ties)
             return
         reached = sorted({at.device for at in faults if at.device is not None})
-        why = "No device computed wrongly and no pair's transfer was wrong, so the link is not known"
+        why = "All arithmetic and all transfers between pairs were right, so the faulty link is not known"
         if len(reached) > min(_MOST_NAMED, len(self._sites) // 2):
             words = f"a collective delivers wrongly to {numbered('device', reached)}"
             self._accuse("corrupt_link", words, faults, why=why)

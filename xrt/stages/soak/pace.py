@@ -24,7 +24,7 @@ _OWN_WORK = {work.name: place for place, work in enumerate(LAP) if not work.is_c
 
 @dataclass(frozen=True)
 class Drift:
-    """In the logarithm of seconds, by device, from the first rounds to the last."""
+    """The change in each device's log seconds, from the first rounds to the last."""
 
     own: np.ndarray
     relative: np.ndarray  # To the other devices in the same round, which removes what disturbs them all.
@@ -93,6 +93,6 @@ class Pace:
 
     def __str__(self) -> str:
         if "its work" not in self._drifts:
-            return "It was too short to show whether a device slows down."
+            return "The soak was too short to show whether a device slows down."
         share = math.exp(-np.median(self._drifts["its work"].own))
         return f"The median device ended at {share:.0%} of its first rate."
