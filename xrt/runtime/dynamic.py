@@ -214,7 +214,8 @@ class DynamicProgram:
             if not follows or len(set(map(len, shapes))) > 1:
                 raise ArgumentError(
                     f"output {at} is {', '.join(map(str, shapes))} at the lengths {sizes}; "
-                    "for its padding to be cut back, at most one dimension may vary, and it must equal the length"
+                    "for its padding to be cut back, at most one dimension may vary, "
+                    "and it must equal the length"
                 )
             axes.append(varying[0] if varying else None)
         return axes
