@@ -35,6 +35,7 @@ def clock_offset(host: int | np.ndarray) -> float | np.ndarray:
 class Generator:
     def __init__(self, folder: Path, hosts: int) -> None:
         self._hosts, self._now, self._random = hosts, BEGAN, np.random.default_rng(0)
+        self.repeat = 0  # Stored with each case from here on.
         versions = {"xrt": "generated"}
         self._store = store = RunStore.create(str(folder), config={"generated": True}, versions=versions)
         store.describe(platform="generated", pod={"kind": "nodes", "hosts": hosts, "slices": 1})
@@ -53,6 +54,11 @@ class Generator:
             for op, size in ((op, size) for op in _COLLECTIVES for size in _SIZES):
                 part = self._samples(op, "ICI", size, 90e9, devices[: hosts * PER_HOST], runs)
                 self._commit("collective", {"op": op, "size": size, "client": "pjrt"}, [part], hosts)
+
+    def transfer(self, size: int, runs: int) -> None:
+        """One case, with one op."""
+        part = self._samples("h2d", "PCIe", size, 32e9, np.arange(self._hosts * PER_HOST), runs)
+        self._commit("host_device", {"size": size, "client": "pjrt"}, [part])
 
     def links(self, runs: int, step: int = PER_HOST) -> None:
         """All ordered pairs of hosts, or of devices if `step` is 1."""
@@ -110,7 +116,7 @@ class Generator:
                 "events", [{"time": began, "seconds": self._now - began, "name": "case"}], **shared
             ),
         }
-        about = {"kind": kind, "repeat": 0, "params": json.dumps(params), "status": "passed"}
+        about = {"kind": kind, "repeat": self.repeat, "params": json.dumps(params), "status": "passed"}
         about["traits"] = json.dumps(_TRAITS)
         store.commit(shared | about | {"wall_seconds": self._now - began}, tables)
         self._now += 0.25
@@ -130,9 +136,11 @@ def _timings(columns: dict) -> pa.Table:
     return pa.table([column(field) for field in SCHEMAS["timings"]], schema=SCHEMAS["timings"])
 
 
-def generate(folder: Path, hosts: int, runs: int, link_runs: int = 2) -> Path:
+def generate(folder: Path, hosts: int, runs: int, link_runs: int = 2, repeats: int = 1) -> Path:
     generator = Generator(folder, hosts)
-    generator.sweeps(runs)
-    generator.links(link_runs)
+    for repeat in range(repeats):
+        generator.repeat = repeat
+        generator.sweeps(runs)
+        generator.links(link_runs)
     generator.finish()
     return folder

@@ -159,5 +159,5 @@ def test_the_quantiles_of_groups_are_numpys(rows):
 
 def test_a_run_read_in_batches_has_the_figures_of_one_read_whole(large):
     run = xrt.load_run(large)
-    assert len(list(run._timing_batches())) > 1
+    assert len(list(run._batches("timings"))) > 1
     assert [at.summary for at in digest(run)] == [at.summary for at in series_of(run.timings)]

@@ -1,9 +1,9 @@
-"""Boils a run's samples down, in one pass, to all that is shown of them."""
+"""Reduces a run's samples, in one pass, to the statistics that the summary and the page show."""
 
-import itertools
 import weakref
-from collections.abc import Mapping
-from concurrent.futures import ThreadPoolExecutor
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from xrt.analysis.grouping import Groups
+from xrt.analysis.spool import Spool
 from xrt.results import fabrics
 from xrt.results.parts import Batch
 from xrt.results.run import Run
@@ -21,33 +22,74 @@ _SERIES = ["stage", "case_id", "op", "clock", "fabric", "hops"]
 _ENDS = ["host", "device", "peer_host", "peer"]
 _AMOUNTS = ("bytes", "work", "ideal_seconds", "bus_factor")
 _FACTS = ("group_size", "work_unit", "collective")
+_SPOOLED = [*_ENDS, "bytes", "median_seconds", "began", "ended"]
 _THREADS = 2
 _QUANTILES = {"min": 0, "p25": 0.25, "median": 0.5, "p75": 0.75, "max": 1}
 
 
 @dataclass(frozen=True)
-class Series:
-    """The samples of one op in one case, on one clock and one kind of path."""
+class SeriesSummary:
+    """A series is the samples of one op in one case, on one clock and one kind of path."""
 
-    key: tuple[str, str]  # Of its case.
+    key: tuple[str, str]  # The stage and id of its case.
     summary: Row  # Over all devices.
+
+
+@dataclass(frozen=True)
+class Series(SeriesSummary):
     # A row for each device or pair: its ends, amounts, quantiles, and when its samples `began` and `ended`.
     units: pa.Table
 
 
-_DIGESTS: "weakref.WeakKeyDictionary[Run, list[Series]]" = weakref.WeakKeyDictionary()
+@dataclass(frozen=True)
+class SpooledSeries(SeriesSummary):
+    has_peers: bool
+    load: Callable[[], pa.Table]
+
+    @property
+    def units(self) -> pa.Table:
+        """Read from the spool on every use. It has only the columns that the page draws."""
+        return self.load()
 
 
-def digest(run: Run) -> list[Series]:
-    """Kept with the run, since its page and its summary are both made when it ends."""
+_DIGESTS: "weakref.WeakKeyDictionary[Run, list[SeriesSummary]]" = weakref.WeakKeyDictionary()
+
+
+def digest(run: Run) -> list[SeriesSummary]:
+    """Cached for each run, because both the page and the summary need it when a run ends."""
     if run not in _DIGESTS:
-        found: list[Series] = []
-        batches = run._timing_batches()
-        with ThreadPoolExecutor(_THREADS) as threads:
-            while some := list(itertools.islice(batches, 8 * _THREADS)):
-                found += itertools.chain(*threads.map(series_of, some))
-        _DIGESTS[run] = found
+        deque(each_series(run), maxlen=0)
     return _DIGESTS[run]
+
+
+def each_series(run: Run) -> Iterator[Series]:
+    """Yields the series of one case together. A complete pass also fills the cache of `digest`."""
+    summaries = []
+    for series in _computed(run):
+        summaries.append(SeriesSummary(series.key, series.summary))
+        yield series
+    _DIGESTS[run] = summaries
+
+
+def spooled_series(run: Run, spool: Spool) -> list[SpooledSeries]:
+    return [
+        SpooledSeries(
+            at.key, at.summary, not at.units["peer"].null_count, spool.put(at.units.select(_SPOOLED))
+        )
+        for at in each_series(run)
+    ]
+
+
+def _computed(run: Run) -> Iterator[Series]:
+    """Reads only as far ahead as keeps the threads busy."""
+    pending = deque[Future[list[Series]]]()
+    with ThreadPoolExecutor(_THREADS) as threads:
+        for batch in run._batches("timings"):
+            pending.append(threads.submit(series_of, batch))
+            if len(pending) > _THREADS:
+                yield from pending.popleft().result()
+        while pending:
+            yield from pending.popleft().result()
 
 
 def series_of(timings: Batch | pa.Table) -> list[Series]:

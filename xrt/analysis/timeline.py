@@ -1,12 +1,15 @@
 """When things happened, all on the driver's clock."""
 
+import itertools
 from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
-from xrt.analysis.digest import digest
+from xrt.analysis.checks import digest_checks
+from xrt.analysis.digest import Series, SpooledSeries
 from xrt.errors import InputError
 from xrt.results.layout import CaseKey
 from xrt.results.locations import child
@@ -58,31 +61,27 @@ def driver_spans(run: Run) -> list[dict[str, Any]]:
     return [event for event in run.events.to_pylist() if event["seconds"] is not None]
 
 
-def host_spans(run: Run) -> list[HostSpans]:
-    """From a host's first sample to its last. A case without samples has the driver's span of it."""
-    clocks, timed = Clocks(run), defaultdict(list)
+def host_spans(run: Run, series: Iterable[Series | SpooledSeries]) -> Iterator[HostSpans]:
+    """From a host's first sample of a case to its last. A case with no samples gets the driver's span."""
+    clocks, timed = Clocks(run), set()
     cases = {(case["stage"], case["case_id"]): case for case in run.cases.to_pylist()}
-    for series in digest(run):
-        timed[series.key].append(series.units.select(["host", "began", "ended"]))
-    spans = []
-    for key, units in timed.items():
-        own = pa.concat_tables(units).group_by("host").aggregate([("began", "min"), ("ended", "max")])
+    for key, of_case in itertools.groupby(series, lambda at: at.key):
+        units = pa.concat_tables(at.units.select(["host", "began", "ended"]) for at in of_case)
+        own = units.group_by("host", use_threads=False).aggregate([("began", "min"), ("ended", "max")])
         hosts = own["host"].to_numpy()
         times = (
             clocks.corrected(own[at].to_numpy(), cases[key]["attempt"], hosts)
             for at in ("began_min", "ended_max")
         )
-        spans.append(HostSpans(key, hosts, *times))
-    checked = run.checks.group_by(["stage", "case_id"]).aggregate([("host", "distinct")])
-    takers = {(row["stage"], row["case_id"]): row["host_distinct"] for row in checked.to_pylist()}
-    everyone = run.hosts["host"].unique().to_numpy()
+        timed.add(key)
+        yield HostSpans(key, hosts, *times)
+    checked, everyone = digest_checks(run).cases, run.hosts["host"].unique().to_numpy()
     for span in driver_spans(run):
-        if (key := (span["stage"], span["case_id"])) in takers and key not in timed:
-            # A host whose results were never reached has no checks.
-            hosts = everyone if cases[key]["hosts"] == len(everyone) else np.array(takers[key])
+        if (key := (span["stage"], span["case_id"])) in checked and key not in timed:
+            # A host can take part in a case and have no row in `checks`.
+            hosts = everyone if cases[key]["hosts"] == len(everyone) else np.array(checked[key].hosts)
             ends = span["time"], span["time"] + span["seconds"]
-            spans.append(HostSpans(key, hosts, *(np.full(len(hosts), end) for end in ends)))
-    return spans
+            yield HostSpans(key, hosts, *(np.full(len(hosts), end) for end in ends))
 
 
 def incidents(run: Run) -> list[Incident]:

@@ -10,7 +10,7 @@ from xml.etree.ElementTree import Element, SubElement
 
 import pyarrow.compute as pc
 
-from xrt.analysis.checks import summarize_checks, unpassed_outputs
+from xrt.analysis.checks import digest_checks, unpassed_outputs
 from xrt.report import outputs, text
 from xrt.report.summary import described_cases
 from xrt.results.run import Run
@@ -34,10 +34,7 @@ def junit(run: Run) -> bytes:
     unchecked = run.checks.filter(pc.field("passed").is_null() & ~is_a_test).to_pylist()
     skipped = {(row["stage"], row["case_id"]): row["detail"] for row in unchecked}
     leaves = unpassed_outputs(run.outputs)
-    devices = {
-        (row["stage"], row["case_id"]): row["checked"] for row in summarize_checks(run.checks).to_pylist()
-    }
-
+    devices = {key: checks.checked for key, checks in digest_checks(run).cases.items()}
     root = Element("testsuites", name="xrt")
     _verdict(_suite(root, "run", run), run, findings[None, None])
     for stage, cases in stages.items():

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from xrt.analysis.digest import each_series
 from xrt.analysis.timeline import Clocks, driver_spans, host_spans, incidents
 from xrt.report.stage_tables import case_names
 from xrt.report.summary import described_cases
@@ -22,7 +23,7 @@ _SAMPLE = ["stage", "case_id", "op", "clock", "host", "device", "peer", "iterati
 def perfetto(run: Run, say: Callable[[str], None]) -> bytes:
     trace = _Trace(run)
     events = [*trace.spans(), *trace.incidents()]
-    samples = sum(part.rows for batch in run._timing_batches() for part in batch.parts)
+    samples = sum(part.rows for batch in run._batches("timings") for part in batch.parts)
     if samples > MOST_SAMPLES:
         say(f"A trace holds {MOST_SAMPLES:,} samples and this run has {samples:,}, so it has only spans.")
     lines = list(map(json.dumps, events))
@@ -40,7 +41,8 @@ class _Trace:
         self._names = {
             key: f"{key[0]} {name}".strip() for key, name in case_names(described_cases(run)).items()
         }
-        self._of_driver, self._of_hosts, self._incidents = driver_spans(run), host_spans(run), incidents(run)
+        self._of_driver, self._incidents = driver_spans(run), incidents(run)
+        self._of_hosts = list(host_spans(run, each_series(run)))
         times = [span["time"] for span in self._of_driver] + [at.time for at in self._incidents]
         self.origin: float = min([*times, *(float(at.began.min()) for at in self._of_hosts)], default=0)
         self._threads: dict[tuple[int, str], int] = {}
@@ -60,7 +62,7 @@ class _Trace:
             yield mark | {"ph": "i", "s": "t", "args": {"message": at.message}}
 
     def samples(self) -> Iterator[Event]:
-        for batch in self._run._timing_batches():
+        for batch in self._run._batches("timings"):
             rows = batch.select([*_SAMPLE, "start", "seconds", "attempt"])
             starts = self.clocks.corrected(*(rows[name].to_numpy() for name in ("start", "attempt", "host")))
             lengths = rows["seconds"].to_numpy() * np.fmax(rows["repeats"].to_numpy(), 1)

@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 from pyarrow import csv
 
 from xrt.analysis.checks import by_device
-from xrt.analysis.digest import Series, digest, rates
+from xrt.analysis.digest import Series, each_series, rates
 from xrt.analysis.grouping import grouped
 from xrt.report.stage_tables import case_names
 from xrt.report.summary import described_cases
@@ -50,7 +50,7 @@ def spreadsheet(run: Run) -> bytes:
 
 def _rows(run: Run) -> Iterator[pa.Table]:
     cases, timed = described_cases(run), defaultdict(list)
-    for series in digest(run):
+    for series in each_series(run):
         timed[series.key].append(series)
     names, verdicts = case_names(cases), by_device(run.checks)
     checked = {(key["stage"], key["case_id"]): rows for key, rows in grouped(verdicts, ["stage", "case_id"])}

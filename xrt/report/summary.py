@@ -9,7 +9,7 @@ from typing import Any
 from rich.console import Console
 from rich.text import Text
 
-from xrt.analysis.checks import remarks, summarize_checks, unpassed_outputs
+from xrt.analysis.checks import digest_checks, unpassed_outputs
 from xrt.analysis.comparison import wording
 from xrt.analysis.comparison.verdict import compare_sides
 from xrt.analysis.digest import digest
@@ -45,10 +45,7 @@ def summarize(run: Run) -> dict[str, Any]:
     timings = defaultdict(list)
     for series in digest(run):
         timings[series.key].append(dict(series.summary))
-    checks = {(row.pop("stage"), row.pop("case_id")): row for row in summarize_checks(run.checks).to_pylist()}
-    said = defaultdict(list)
-    for row in remarks(run.checks).to_pylist():
-        said[row["stage"], row["case_id"]].append(f"{row['check']}: {row['detail']}")
+    checks = digest_checks(run).cases
     cases, outputs = described_cases(run), unpassed_outputs(run.outputs)
     collectives = defaultdict(list)
     for row in run.collectives.to_pylist():
@@ -60,7 +57,10 @@ def summarize(run: Run) -> dict[str, Any]:
             figure = published.figure(case["kind"], case["params"], timing["op"], timing["clock"])
             timing["published"] = beside(timing, figure) if figure and timing["median_seconds"] else None
         case["collectives"] = communication.grouped(collectives[key])
-        case.update(timings=timings[key], checks=checks.get(key), remarks=said[key])
+        own = checks.get(key)
+        case["timings"] = timings[key]
+        case["checks"] = {"passed": own.passed, "checked": own.checked} if own else None
+        case["remarks"] = list(own.remarks) if own else []
         case["outputs"] = [{name: _finite(cell) for name, cell in row.items()} for row in outputs[key]]
     counts = defaultdict(set)
     for case in cases:

@@ -113,8 +113,9 @@ def keys_of(cases: pa.Table) -> list[CaseKey]:
 def each_part(folder: Folder, table: str, parts: Iterable[str]) -> Iterator[Part]:
     """Leaves out a part whose case a driver has replaced since the folder was listed."""
     names, where = list(parts), child(folder.location, table)
-    for first in range(0, len(names), _FETCHED_AT_ONCE):
-        some = names[first : first + _FETCHED_AT_ONCE]
+    step = 1 if folder.on_disk else _FETCHED_AT_ONCE  # Only a bucket's latency is worth the memory.
+    for first in range(0, len(names), step):
+        some = names[first : first + step]
         with reading(where):
             fetched = folder.read_all([f"{table}/{name}" for name in some])
         for name, data in zip(some, fetched, strict=True):

@@ -16,7 +16,7 @@ from xrt.results.locations import child, split, without_keys
 from xrt.results.parts import Batch, Part, reading
 from xrt.results.tables import FORMAT_VERSION, with_run_id
 
-_ROWS_A_BATCH = 2**18
+_ROWS_A_BATCH, _PARTS_A_BATCH = 2**18, 32
 _REQUIRED = ("config", "versions")
 _SHAPE = dict.fromkeys([*_REQUIRED, "pod", "ceilings", "contents", "sides"], dict) | {
     "platform": str,
@@ -102,12 +102,12 @@ class Run:
             )
         return found
 
-    def _timing_batches(self) -> Iterator[Batch]:
-        """So that a large run is never all in memory."""
+    def _batches(self, table: str) -> Iterator[Batch]:
+        """A few whole cases at a time, so that a large run is never all in memory."""
         parts: list[Part] = []
         rows = 0
-        for part in layout.each_part(self._folder, "timings", self._parts("timings")):
-            if rows and rows + part.rows > _ROWS_A_BATCH:
+        for part in layout.each_part(self._folder, table, self._parts(table)):
+            if rows and (rows + part.rows > _ROWS_A_BATCH or len(parts) >= _PARTS_A_BATCH):
                 yield Batch(parts)
                 parts, rows = [], 0
             parts.append(part)
@@ -116,7 +116,10 @@ class Run:
             yield Batch(parts)
 
     def _timings_in_batches(self, columns: Sequence[str]) -> Iterator[pa.Table]:
-        return (batch.select(columns).combine_chunks() for batch in self._timing_batches())
+        return (batch.select(columns).combine_chunks() for batch in self._batches("timings"))
+
+    def _checks_in_batches(self) -> Iterator[pa.Table]:
+        return (layout.joined("checks", map(Part.read, batch.parts)) for batch in self._batches("checks"))
 
     def _read(self, table: str) -> pa.Table:
         return with_run_id(layout.read_parts(self._folder, table, self._parts(table)), self.id)

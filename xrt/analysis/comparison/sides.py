@@ -137,7 +137,8 @@ def _executions(run: Run, trial: int) -> list[CaseRows]:
         for row in getattr(run, name).to_pylist():
             if execution := found.get((row["stage"], row["case_id"])):
                 getattr(execution, name).append(row)
-    _add_checks(found, run.checks)
+    for checks in run._checks_in_batches():
+        _add_checks(found, checks)
     return list(found.values())
 
 

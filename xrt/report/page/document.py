@@ -1,6 +1,7 @@
 """Puts the page together, with its script and its data inside it."""
 
 import base64
+import contextlib
 import hashlib
 import json
 import shlex
@@ -12,6 +13,8 @@ from typing import Any
 import jinja2
 import yaml
 
+from xrt.analysis.digest import SpooledSeries, spooled_series
+from xrt.analysis.spool import Spool
 from xrt.report.comparison_sections import ON_CPU
 from xrt.report.page import curves, facts, history, maps, sides
 from xrt.report.page.charts import Panel
@@ -49,13 +52,16 @@ def write_history(folder: str, to: str | None = None) -> str:
 
 
 def page(run: Run) -> bytes:
-    summary = summarize(run)
-    found = summary.get("comparison")
-    # The other charts would pool the two sides.
-    offered = [sides.rounds(found)] if found else _panels(run, summary)
+    with contextlib.closing(Spool()) as spool:
+        series = spooled_series(run, spool)  # First, because the summary reuses this pass over the samples.
+        summary = summarize(run)
+        found = summary.get("comparison")
+        # The other charts would pool the two sides.
+        offered = [sides.rounds(found)] if found else _panels(run, summary, series, spool)
+        offered.append(timeline(run, summary, series, spool))
     return _rendered(
         "page.html",
-        [*offered, timeline(run, summary)],
+        offered,
         run=run,
         tally=tally(summary),
         comparison=found and sides.in_words(found),
@@ -65,7 +71,7 @@ def page(run: Run) -> bytes:
         stages=[] if found else list(stage_views(summary)),
         has_untrusted=not found
         and any(at["timings"] and at["status"] != "passed" for at in summary["cases"]),
-        checks=facts.check_counts(run.checks),
+        checks=facts.check_counts(run),
         failures=facts.failed_checks(run, summary),
         hosts=facts.hosts(run),
         setup=facts.setup(run),
@@ -73,9 +79,9 @@ def page(run: Run) -> bytes:
     )
 
 
-def _panels(run: Run, summary: dict[str, Any]) -> list[Panel]:
+def _panels(run: Run, summary: dict[str, Any], series: Sequence[SpooledSeries], spool: Spool) -> list[Panel]:
     return [
-        *(curves.bandwidth(summary), maps.devices(run, summary), maps.links(run, summary)),
+        *(curves.bandwidth(summary), maps.devices(series, summary, spool), maps.links(series, summary)),
         *(curves.scaling(summary), curves.clients(summary), pace(run, summary)),
     ]
 

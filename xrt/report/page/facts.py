@@ -1,13 +1,14 @@
 """The page's lists: findings, checks, hosts and the set-up."""
 
+import itertools
 import json
 from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-import pyarrow as pa
 import pyarrow.compute as pc
 
+from xrt.analysis.checks import digest_checks
 from xrt.report.stage_tables import Grid, case_names, grid
 from xrt.results.run import Run
 from xrt.wording import numbered
@@ -48,11 +49,10 @@ def findings(summary: Row) -> Shortlist:
 
 
 def failed_checks(run: Run, summary: Row) -> Shortlist:
-    """Devices that failed a check in the same words share an entry."""
-    failed, names = run.checks.filter(pc.field("passed") == pc.scalar(False)), case_names(summary["cases"])
-    alike = failed.group_by(["stage", "case_id", "check", "detail"], use_threads=False).aggregate(
-        [("host", "distinct"), ("device", "distinct"), ("max_error", "max")]
-    )
+    """Devices that failed a check with the same message share an entry."""
+    if not any(counts.failed for counts in digest_checks(run).counts.values()):
+        return Shortlist([], 0)
+    names = case_names(summary["cases"])
 
     def entry(row: Row) -> ListItem:
         known = {end: sorted(set(row[f"{end}_distinct"]) - {None}) for end in ("host", "device")}
@@ -61,24 +61,26 @@ def failed_checks(run: Run, summary: Row) -> Shortlist:
         case = f"{row['stage']} {names.get((row['stage'], row['case_id']), '')}".strip()
         return _entry(row["check"], "; ".join([case, *ends, *error]), row["detail"] or "no detail was stored")
 
-    rows = (row for batch in alike.to_batches(1000) for row in batch.to_pylist())
-    return _as_many_as_fit(map(entry, rows), alike.num_rows)
+    shortlist = Shortlist([], 0)
+    for checks in run._checks_in_batches():
+        failed = checks.filter(pc.field("passed") == pc.scalar(False))
+        alike = failed.group_by(["stage", "case_id", "check", "detail"], use_threads=False).aggregate(
+            [("host", "distinct"), ("device", "distinct"), ("max_error", "max")]
+        )
+        rows = () if shortlist.left_out else (row for at in alike.to_batches(1000) for row in at.to_pylist())
+        count = len(shortlist.shown) + shortlist.left_out + alike.num_rows
+        shortlist = _as_many_as_fit(itertools.chain(shortlist.shown, map(entry, rows)), count)
+    return shortlist
 
 
-def check_counts(checks: pa.Table) -> Grid:
-    counted = checks.append_column("right", pc.cast(checks["passed"], pa.int64()))
-    groups = counted.group_by(["stage", "check"], use_threads=False).aggregate(
-        [("right", "sum"), ("right", "count"), ("max_error", "max"), ([], "count_all")]
-    )
+def check_counts(run: Run) -> Grid:
     rows = []
-    for row in groups.to_pylist():
-        right, checked = row["right_sum"] or 0, row["right_count"]
-        status = "failed" if right < checked else "passed" if checked else "skipped"
-        counts = {"passed": right, "failed": checked - right, "skipped": row["count_all"] - checked}
+    for (stage, check), counts in digest_checks(run).counts.items():
+        status = "failed" if counts.failed else "passed" if counts.passed else "skipped"
         rows.append(
-            {"check": f"{row['stage']}: {row['check']}", "status": status}
-            | {name: str(count) for name, count in counts.items()}
-            | {"largest error": "" if row["max_error_max"] is None else f"{row['max_error_max']:.3g}"}
+            {"check": f"{stage}: {check}", "status": status}
+            | {name: str(getattr(counts, name)) for name in ("passed", "failed", "skipped")}
+            | {"largest error": "" if counts.max_error is None else f"{counts.max_error:.3g}"}
         )
     return grid(sorted(rows, key=lambda row: row["status"] != "failed"))
 

@@ -1,20 +1,22 @@
 """Every device against the pod's median, and every link."""
 
+import functools
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
-from xrt.analysis.digest import Series, digest
+from xrt.analysis.digest import SpooledSeries
+from xrt.analysis.spool import Spool
 from xrt.report.page.charts import RED, Chart, Panel, axis, rounded
 from xrt.report.stage_tables import case_names, series_name
-from xrt.results.run import Run
 from xrt.wording import plural
 
 Row = dict[str, Any]
 _CELLS_A_PANEL = 400_000  # About 2 MB.
+_CELLS_IN_MEMORY = 2**16
 _DEVICES_A_SIDE, _HOSTS_A_SIDE = 64, 256
 _RINGED_FROM, _MOST_RINGS = 1.5, 20
 # Fixed, so that a healthy pod is pale however small its differences are.
@@ -34,57 +36,71 @@ class _Offer(NamedTuple):
     draw: Callable[[], Chart]
 
 
-class _Map(NamedTuple):
-    seconds: float
-    ratios: np.ndarray
-
-
-def devices(run: Run, summary: Row) -> Panel:
+def devices(series: Sequence[SpooledSeries], summary: Row, spool: Spool) -> Panel:
     cases, names = _passed(summary), case_names(summary["cases"])
-    own = (at for at in digest(run) if at.key in cases and not at.summary["collective"])
-    alone = [at for at in own if at.units["peer"].null_count]
-    places = _Places([series.units for series in alone])
+    alone = [at for at in series if at.key in cases and not (at.summary["collective"] or at.has_peers)]
+    places = _Places(at.units for at in alone)
     offers = []
-    stages: defaultdict[str, defaultdict[str, list[_Map]]] = defaultdict(lambda: defaultdict(list))
-    for series in alone:
-        ratios = places.laid_out(series.units, _ratios(series))
-        name = series_name(names[series.key], cases[series.key], series.summary)
-        offers.append(places.offer(f"{series.key[0]}: {name}", ratios))
-        stages[series.key[0]][series.summary["op"]].append(_Map(series.summary["median_seconds"], ratios))
-    worst = {stage: np.fmax.reduce(list(map(_of_op, ops.values()))) for stage, ops in stages.items()}
+    stages: defaultdict[str, defaultdict[str, list[SpooledSeries]]] = defaultdict(lambda: defaultdict(list))
+    for own in alone:
+        title = f"{own.key[0]}: {series_name(names[own.key], cases[own.key], own.summary)}"
+        offers.append(_lazy(functools.partial(places.offer_of, title, own)))
+        stages[own.key[0]][own.summary["op"]].append(own)
+    worst = {
+        stage: np.fmax.reduce([_of_op(own, places, spool) for own in ops.values()])
+        for stage, ops in stages.items()
+    }
     overviews = [places.offer(f"{stage}: each device's worst op", at) for stage, at in worst.items()]
     if len(worst) > 1:
         overviews.insert(0, places.offer("Each device's worst stage", np.fmax.reduce(list(worst.values()))))
     charts, notes = _those_that_fit(offers)
     about = (
-        "Each device's median time over the pod's; red is slower. "
-        "An op counts by the median of its cases or by its longest case, whichever is worse. "
+        "Each cell is a device's median time divided by the pod's median; red is slower. "
+        "In the overviews, an op counts as the worse of two ratios: the median over its cases, "
+        "and that of its longest case. "
         "Collectives are left out, since their time is mostly the wait for the last device to arrive."
     )
     return Panel("devices", "Hosts and devices", about, [at.draw() for at in overviews] + charts, True, notes)
 
 
-def _of_op(cases: Sequence[_Map]) -> np.ndarray:
-    """Short cases are noisy, so they count together. A narrow bus shows only in the long ones."""
-    typical = np.ma.median(np.ma.masked_invalid([case.ratios for case in cases]), 0).filled(np.nan)
-    return np.asarray(np.fmax(typical, max(cases, key=lambda case: case.seconds).ratios))
+def _lazy(make: Callable[[], _Offer]) -> _Offer:
+    """Drops the offer's data, and loads it again only if the chart is drawn."""
+    return make()._replace(draw=lambda: make().draw())
+
+
+def _of_op(cases: Sequence[SpooledSeries], places: "_Places", spool: Spool) -> np.ndarray:
+    """Short cases are noisy, so their median counts. Low bandwidth shows only in the longest case."""
+    longest = places.ratios(max(cases, key=lambda case: case.summary["median_seconds"]))
+    # A median needs every case at once, so the spool turns blocks of cases into strips of devices.
+    step = max(1, _CELLS_IN_MEMORY // longest.size)
+    starts = range(0, len(cases), step)
+    blocks = (np.array([places.ratios(case).ravel() for case in cases[at : at + step]]) for at in starts)
+    count = min(len(starts), longest.size)
+    pieces = [[spool.put(piece) for piece in np.array_split(block, count, axis=1)] for block in blocks]
+    strips = (np.concatenate([load() for load in strip]) for strip in zip(*pieces, strict=True))
+    typical = np.concatenate([np.ma.median(np.ma.masked_invalid(at), 0).filled(np.nan) for at in strips])
+    return np.asarray(np.fmax(typical.reshape(longest.shape), longest))
 
 
 class _Places:
     """A column for each host, and a row for each of its devices."""
 
-    def __init__(self, units: Sequence[pa.Table]) -> None:
-        hosts, ordinals = (
-            np.concatenate([np.empty(0, int), *(at[name].to_numpy() for at in units)])
-            for name in ("host", "device")
-        )
+    def __init__(self, units: Iterable[pa.Table]) -> None:
+        seen = np.empty(0, np.int64)  # Each host and device as one number.
+        for own in units:
+            seen = np.union1d(seen, own["host"].to_numpy().astype(np.int64) << 32 | own["device"].to_numpy())
+        hosts, ordinals = np.divmod(seen, 2**32)
         self._firsts = np.full(hosts.max(initial=0) + 1, ordinals.max(initial=0))
         np.minimum.at(self._firsts, hosts, ordinals)
         self._shape = (int((ordinals - self._firsts[hosts]).max(initial=0)) + 1, len(self._firsts))
 
-    def laid_out(self, units: pa.Table, values: np.ndarray) -> np.ndarray:
+    def offer_of(self, title: str, series: SpooledSeries) -> _Offer:
+        return self.offer(title, self.ratios(series))
+
+    def ratios(self, series: SpooledSeries) -> np.ndarray:
+        units = series.units
         cells, hosts = np.full(self._shape, np.nan), units["host"].to_numpy()
-        cells[units["device"].to_numpy() - self._firsts[hosts], hosts] = values
+        cells[units["device"].to_numpy() - self._firsts[hosts], hosts] = _ratios(units)
         return cells
 
     def offer(self, title: str, ratios: np.ndarray) -> _Offer:
@@ -101,15 +117,15 @@ class _Places:
         return _Offer(float(np.nanmax(ratios, initial=0)), ratios.size, draw)
 
 
-def links(run: Run, summary: Row) -> Panel:
+def links(series: Sequence[SpooledSeries], summary: Row) -> Panel:
     cases, names = _passed(summary), case_names(summary["cases"])
     paths = defaultdict(list)
-    for series in digest(run):
-        if series.key in cases and not series.units["peer"].null_count:
-            title = f"{series.key[0]}: {names[series.key]}"
-            clock = " (device clock)" if series.summary["clock"] == "device" else ""
-            paths[title + clock, series.key].append(series)
-    charts, notes = _those_that_fit([_matrix(title, own) for (title, _), own in paths.items()])
+    for own in series:
+        if own.key in cases and own.has_peers:
+            clock = " (device clock)" if own.summary["clock"] == "device" else ""
+            paths[f"{own.key[0]}: {names[own.key]}{clock}", own.key].append(own)
+    offers = [_lazy(functools.partial(_matrix, title, own)) for (title, _), own in paths.items()]
+    charts, notes = _those_that_fit(offers)
     about = (
         f"Blank pairs were not measured. Rings mark up to {_MOST_RINGS} pairs that took over {_RINGED_FROM} "
         "times the median of those with the same fabric and hops."
@@ -117,9 +133,11 @@ def links(run: Run, summary: Row) -> Panel:
     return Panel("links", "Links", about, charts, True, notes)
 
 
-def _matrix(title: str, paths: Sequence[Series]) -> _Offer:
+def _matrix(title: str, paths: Sequence[SpooledSeries]) -> _Offer:
+    units = [series.units for series in paths]
+
     def column(name: str) -> np.ndarray:
-        return np.concatenate([series.units[name].to_numpy() for series in paths])
+        return np.concatenate([own[name].to_numpy() for own in units])
 
     pairs = {name: column(name) for name in ("peer_host", "peer", "host", "device")}
     ends, places = np.unique([pairs["peer"], pairs["device"]], return_inverse=True)
@@ -134,7 +152,7 @@ def _matrix(title: str, paths: Sequence[Series]) -> _Offer:
         side, end = int(max(senders.max(), receivers.max())) + 1, "host"
         labels = list(range(0, side * block, block))
         title += ", the slowest pair between " + ("two hosts" if block == 1 else f"blocks of {block} hosts")
-    ratios = np.concatenate(list(map(_ratios, paths)))
+    ratios = np.concatenate(list(map(_ratios, units)))
 
     def draw() -> Chart:
         rates = np.full((side, side), np.nan)
@@ -182,8 +200,8 @@ def _passed(summary: Row) -> Mapping[tuple[str, str], Row]:
     return {(case["stage"], case["case_id"]): case for case in summary["cases"] if case["status"] == "passed"}
 
 
-def _ratios(series: Series) -> np.ndarray:
-    medians = series.units["median_seconds"].to_numpy()
+def _ratios(units: pa.Table) -> np.ndarray:
+    medians = units["median_seconds"].to_numpy()
     return np.asarray(medians / (np.median(medians) or np.nan))
 
 

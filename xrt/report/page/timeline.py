@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from xrt.analysis.digest import SpooledSeries
+from xrt.analysis.spool import Spool
 from xrt.analysis.timeline import Clocks, Incident, driver_spans, host_spans, incidents
 from xrt.report.page.charts import RED, Chart, Panel, Trace, axis, plain, rounded
 from xrt.report.stage_tables import case_names, grid
@@ -26,28 +28,59 @@ class _Bar(NamedTuple):
     cases: int = 1
 
 
-def timeline(run: Run, summary: dict[str, Any]) -> Panel:
+class _Bars:
+    """Collects bars by stage, and merges near ones as they arrive, so that few are ever in memory.
+
+    Bars must arrive in time order. A later bar then never closes a gap that has already forced a merge.
+    """
+
+    def __init__(self, whole_seconds: float) -> None:
+        self.stages: defaultdict[str | None, list[_Bar]] = defaultdict(list)
+        self.gap = 0.0  # Bars that are nearer than this have been merged.
+        self._whole_seconds, self._added = whole_seconds, 0
+
+    def add(self, stage: str | None, bars: Sequence[_Bar]) -> None:
+        self.stages[stage] += bars
+        self._added += len(bars)
+        if self._added > _MOST_BARS:
+            self.merge()
+
+    def merge(self) -> None:
+        self._added = 0
+        while True:
+            if self.gap:
+                self.stages.update({stage: _joined(bars, self.gap) for stage, bars in self.stages.items()})
+            wider = 2 * self.gap or self._whole_seconds / 2000
+            if sum(map(len, self.stages.values())) <= _MOST_BARS or not 0 < wider < 2 * self._whole_seconds:
+                return
+            self.gap = wider
+
+
+def timeline(run: Run, summary: dict[str, Any], series: Sequence[SpooledSeries], spool: Spool) -> Panel:
     names, hosts = case_names(summary["cases"]), len(run.hosts["host"].unique())
     thickness = max(1, hosts // 24)  # Of the driver's row, which must not shrink with the hosts'.
     driver = -1 if thickness == 1 else -thickness - 1
-    stages: defaultdict[str | None, list[_Bar]] = defaultdict(list)
-    for span in driver_spans(run):
-        name = names.get((span["stage"], span["case_id"]), span["name"])
-        stages[span["stage"]].append(_Bar(driver, span["time"], span["time"] + span["seconds"], name))
-    for own in host_spans(run):
-        each = zip(own.hosts.tolist(), own.began.tolist(), own.ended.tolist(), strict=True)
-        stages[own.key[0]] += (_Bar(*bar, names[own.key]) for bar in each)
-    happened = incidents(run)
-    times = [time for bars in stages.values() for bar in bars for time in (bar.began, bar.ended)]
+    of_driver, happened = driver_spans(run), incidents(run)
+    of_hosts = [
+        (float(at.began.min()), float(at.ended.max()), spool.put(at)) for at in host_spans(run, series)
+    ]
+    times = [time for span in of_driver for time in (span["time"], span["time"] + span["seconds"])]
+    times += [time for began, ended, _ in of_hosts for time in (began, ended)]
     times += [incident.time for incident in happened]
     about = f"A host's bar runs from its first sample of a case to its last. {Clocks(run)}"
     if not times:
         return Panel("timeline", "Timeline", about, [])
 
-    origin, gap, notes = min(times), (max(times) - min(times)) / 2000, []
-    while sum(map(len, stages.values())) > _MOST_BARS and 0 < gap < 2 * (max(times) - origin):
-        stages.update({stage: _joined(bars, gap) for stage, bars in stages.items()})
-        notes, gap = [f"Cases of a stage that are under {gap:.2g} s apart share a bar."], 2 * gap
+    origin, merged = min(times), _Bars(max(times) - min(times))
+    for span in of_driver:
+        name = names.get((span["stage"], span["case_id"]), span["name"])
+        merged.add(span["stage"], [_Bar(driver, span["time"], span["time"] + span["seconds"], name)])
+    for own in (load() for _, _, load in sorted(of_hosts, key=lambda at: at[0])):
+        each = zip(own.hosts.tolist(), own.began.tolist(), own.ended.tolist(), strict=True)
+        merged.add(own.key[0], [_Bar(*bar, names[own.key]) for bar in each])
+    merged.merge()
+    stages = merged.stages
+    notes = [f"Cases of a stage that are under {merged.gap:.2g} s apart share a bar."] if merged.gap else []
     colours = {stage: _COLOURS[at % len(_COLOURS)] for at, stage in enumerate(filter(None, stages))}
     traces = [
         _bars(stage or "start-up and shutdown", bars, origin, thickness)
