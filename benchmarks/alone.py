@@ -42,11 +42,16 @@ def outside_samples(kind: str, **params: object) -> float:
     """The seconds of a case in which no device is in a timed sample."""
     stage, began = stage_of(kind, **params), time.perf_counter()
     timings = _verified(stage).timings
-    outside, reached = time.perf_counter() - began, 0.0
+    return time.perf_counter() - began - seconds_in_samples(timings)
+
+
+def seconds_in_samples(timings: list[dict[str, Any]]) -> float:
+    """For which at least one device is being timed."""
+    inside = reached = 0.0
     for start, end in sorted((at["start"], at["start"] + at["seconds"] * at["repeats"]) for at in timings):
-        outside -= max(0, end - max(start, reached))
+        inside += max(0, end - max(start, reached))
         reached = max(reached, end)
-    return outside
+    return inside
 
 
 def _verified(stage: Stage) -> Measurements:

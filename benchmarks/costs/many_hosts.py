@@ -17,7 +17,7 @@ from costs.piped import as_pipeline
 from costs.rows import plain, print_row, print_times
 from xrt.harness.case import Case
 from xrt.pod import rollcall
-from xrt.pod.host import Report
+from xrt.pod.gathering import Report
 from xrt.pod.machine import Room
 from xrt.pod.pulse import Vitals
 from xrt.results.tables import make_table, to_ipc
@@ -26,6 +26,7 @@ from xrt.runtime.startup import Backend, LocalDevice
 COUNTS, ROUNDS, CASES, DEVICES, RUNS = (100, 1000), 3, 40, 4, 20
 SHARED = {"op": "h2d", "clock": "host", "fabric": "RAM", "seconds": 0.01, "repeats": 1, "group_size": 1}
 ANSWER = {"versions": rollcall.versions(), "flags": rollcall.flags({}), "pid": 1, "started": 0, "log": ""}
+ANSWER["memory_bytes"] = 2**40
 BEAT = Vitals().pulse([])
 
 
@@ -49,7 +50,6 @@ class Generated:
                 "checks", [{"device": at} for at in self._devices], check="data", passed=True, host=host
             ),
             "metrics": make_table("metrics", [{"name": str(at), "value": 0} for at in range(20)], host=host),
-            "outputs": make_table("outputs", []),
         }
 
     def _call(self, method: str, *arguments: object) -> ray.ObjectRef:
@@ -62,12 +62,12 @@ class Generated:
     def _reply(self, method: str, *arguments: object) -> object:
         if method == "run_case":
             (case,) = (at for at in arguments if isinstance(at, Case))
-            return Report(
-                {name: to_ipc(_of(case, rows)) for name, rows in self._tables.items()}, [], None, None, []
-            )
+            tables = {name: to_ipc(_of(case, rows)) for name, rows in self._tables.items()}
+            return Report(tables, [], None, None, [], [], [], {}, None)
         devices = tuple(LocalDevice(at, "cpu", None) for at in self._devices)
         return {
             "roll_call": ANSWER,
+            "mark_libtpu_logs": None,
             "free_endpoint": "",
             "join": Backend("cpu", self._host, devices, self.hosts * DEVICES),
             "take_roster": Room(None, {str(self._host): 2**40}, 1, None),

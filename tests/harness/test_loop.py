@@ -31,9 +31,9 @@ def test_barriers_fence_the_case_the_compile_and_each_sample():
     steps = []
 
     class Noting(PjrtClient):
-        def _compile(self, program):
+        def compile(self, program):
             steps.append("compile")
-            return super()._compile(program)
+            return super().compile(program)
 
         def execute_replicated(self, executable, arguments):
             steps.append("launch")

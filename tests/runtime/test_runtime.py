@@ -12,7 +12,7 @@ from jax.sharding import AbstractMesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import xrt
-from xrt.runtime import execution, moves
+from xrt.runtime import moves
 
 
 @pytest.fixture(params=["pjrt", "ifrt"])
@@ -202,7 +202,7 @@ def test_any_bound_has_at_most_8_buckets(bound):
 
 
 def test_the_cache_forgets_the_least_recently_used(client, monkeypatch):
-    monkeypatch.setattr(execution, "CACHED_PROGRAMS", 2)
+    monkeypatch.setattr("xrt.runtime.compilation.CACHED_PROGRAMS", 2)
     first, second, third = (xrt.Program.from_function(f, like(VALUES)) for f in (jnp.sin, jnp.cos, jnp.exp))
     for program in (first, second, first, third, first, second):
         client.compile(program)

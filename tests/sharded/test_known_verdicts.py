@@ -52,7 +52,9 @@ def test_a_program_gets_its_verdict(run, tmp_path, name, hosts):
     assert column(result.cases, "status") == ["failed" if kinds else "passed"]
     if "large" in name:  # Neither the driver nor a process of its own held the arrays.
         assert column(result.outputs, "reference") == ["the target on one CPU device on host 0"]
-        tried = [at for at in psutil.Process().children() if "sandbox" in " ".join(at.cmdline())]
+        tried = [
+            at for at in psutil.Process().children(recursive=True) if "fork_server" in " ".join(at.cmdline())
+        ]
         assert tried and max(at.memory_info().rss for at in tried) < 2**30
 
 

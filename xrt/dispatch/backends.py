@@ -17,10 +17,10 @@ from xrt.dispatch.snapshot import Snapshot, bound_to
 from xrt.dispatch.table import DEVICE, Kernel
 from xrt.runtime import lowering, shardings, unstable
 from xrt.runtime.client import ComputationClient
+from xrt.runtime.compilation import CACHED_PROGRAMS
 from xrt.runtime.copies import compare_copies
 from xrt.runtime.data import ArrayType, Data
 from xrt.runtime.executable import Executable
-from xrt.runtime.execution import CACHED_PROGRAMS
 from xrt.runtime.host_arrays import local_parts
 from xrt.runtime.program import Program
 

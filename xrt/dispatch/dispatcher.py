@@ -20,9 +20,9 @@ from xrt.dispatch.ops import TABLE
 from xrt.dispatch.snapshot import Identity
 from xrt.dispatch.table import DEVICE, HOST, Kernel, Op, Schema, Table
 from xrt.runtime.client import ComputationClient
+from xrt.runtime.compilation import CACHED_PROGRAMS
 from xrt.runtime.data import Data
 from xrt.runtime.errors import ArgumentError
-from xrt.runtime.execution import CACHED_PROGRAMS
 from xrt.runtime.startup import get_client
 
 _BUILT_INS = {

@@ -23,9 +23,9 @@ from xrt.graph.statics import Argnames, Argnums, Statics
 from xrt.graph.support import parsed, parsed_target, support_for
 from xrt.graph.tracing import FALLBACKS, HOST_OP_HINT, MODES, Operand, Traced
 from xrt.runtime import unstable
+from xrt.runtime.compilation import CACHED_PROGRAMS
 from xrt.runtime.data import Data
 from xrt.runtime.errors import ArgumentError, ProgramError
-from xrt.runtime.execution import CACHED_PROGRAMS
 from xrt.runtime.sources import place_of_error
 from xrt.runtime.startup import get_client
 

@@ -1,6 +1,7 @@
 """What the C library does for a payload that NumPy cannot."""
 
 import ctypes
+import resource
 
 import numpy as np
 
@@ -20,3 +21,8 @@ def give_back_freed_memory() -> None:
     """glibc keeps what is freed, for the threads that freed it, so a sweep would add its payloads up."""
     if trim := getattr(_LIBC, "malloc_trim", None):
         trim(0)
+
+
+def page_faults() -> int:
+    """Of this process so far. The first touch of fresh memory is a fault, and can outlast a copy into it."""
+    return resource.getrusage(resource.RUSAGE_SELF).ru_minflt

@@ -159,13 +159,15 @@ class Loop:
             yield
 
     def at_once(self, work: Callable[[T], R], items: Iterable[T]) -> list[R]:
-        """Runs untimed work, such as verification, on the devices' threads.
+        """Runs work for several devices in parallel. The first item stays on the caller's thread, which is
+        already awake and has warm caches.
 
         An item's position fixes its thread. malloc keeps what each thread frees for that thread, so a
-        payload that wandered over them would come to be held once for each.
+        payload that moved between threads would end up held once by each.
         """
-        started = [thread.submit(work, item) for item, thread in zip(items, itertools.cycle(self._threads))]
-        return [each.result() for each in started]
+        listed = list(items)
+        started = [at.submit(work, item) for item, at in zip(listed[1:], itertools.cycle(self._threads))]
+        return [*map(work, listed[:1]), *(each.result() for each in started)]
 
     def time_tasks(self, tasks: Sequence[Task]) -> list[Any]:
         """Times the tasks of every host at once, each on a thread of its own, and returns their results."""
@@ -227,13 +229,15 @@ class Loop:
         if tracer:
             tracer.start()
         self.line_up()
-        before = self.client.metrics.snapshot()
+        before, faults = self.client.metrics.snapshot(), libc.page_faults()
         with collection_paused():
             with tracer.sample(self._samples) if tracer else contextlib.nullcontext():
                 yield
+            faults = libc.page_faults() - faults
             self.group.barrier()
         self._mend_sockets()
         if is_kept:
+            self._notes["sample_page_faults"] += faults
             moved = self.client.metrics.since(before)
             for name in _TIMED_COUNTERS:
                 self._notes[f"timed_{name}"] += moved[name]

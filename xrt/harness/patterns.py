@@ -27,7 +27,7 @@ from xrt.topology.group import GroupSize
 EXACT_UP_TO = {"float32": 2**24, "bfloat16": 2**8, "float16": 2**11, "int32": 2**30, "float8_e4m3fn": 2**4}
 LANES = 128
 _GOLDEN = np.uint32(0x9E3779B1)
-_KEYS = 3
+_KEYS = 4
 
 
 def tiled(elements: int, shards: int = 1) -> Shape:
@@ -64,6 +64,7 @@ class Keys:
     salt: Any  # Differs by round, so that a stale buffer is wrong, and by group.
     rank: Any
     source: Any  # The rank whose data it receives, where there is just one.
+    sends: Any = 1
 
 
 @dataclass(frozen=True)
@@ -73,6 +74,8 @@ class Pattern:
     mesh: Mesh
     inputs: Callable[[Keys], Sequence[jax.Array]]
     expected: Callable[[Keys], jax.Array]
+    # If set, only the senders' inputs are generated, and only the receivers' outputs are checked.
+    is_pairwise: bool = False
 
     @property
     def sharding(self) -> NamedSharding:
@@ -89,12 +92,27 @@ class Pattern:
 
     @cached_property
     def fill(self) -> Program:
-        return self.on_each_block(lambda keys: self.inputs(Keys(*keys)), self._keys)
+        def make(given: jax.Array) -> Any:
+            keys = Keys(*given)
+            if not self.is_pairwise:
+                return self.inputs(keys)
+            zeros = [jnp.zeros(block.shape, block.dtype) for block in self._blocks(self.inputs)]
+            return lax.cond(keys.sends != 0, lambda: list(self.inputs(keys)), lambda: zeros)
+
+        return self.on_each_block(make, self._keys)
 
     @cached_property
     def check(self) -> Program:
-        def differs(keys: jax.Array, found: jax.Array) -> jax.Array:
-            return (found != self.expected(Keys(*keys))).any()[None]
+        def differs(given: jax.Array, found: jax.Array) -> Any:
+            keys = Keys(*given)
+
+            def compared() -> jax.Array:
+                return (found != self.expected(keys)).any()[None]
+
+            if not self.is_pairwise:
+                return compared()
+            # A block that was not compared reads as wrong, so it can never be taken for a pass.
+            return lax.cond(keys.source != keys.rank, compared, lambda: jnp.ones(1, bool))
 
         return self.on_each_block(differs, self._keys, self._joined(self.output_block))
 
@@ -126,6 +144,7 @@ class Role:
     group: int
     rank: int = 0
     source: int = 0
+    sends: bool = True
 
 
 class Verifier:
@@ -181,7 +200,7 @@ class Verifier:
 
     def _keys_for(self, role: Role) -> np.ndarray:
         (salt,) = np.random.SeedSequence([self._bench.seed, self._round, role.group]).generate_state(1)
-        return np.array([salt, role.rank, role.source], np.uint32)
+        return np.array([salt, role.rank, role.source, role.sends], np.uint32)
 
     def _explain(self, own_keys: np.ndarray, shard: Data) -> Verdict:
         """This host's CPU works out the block afresh, to say what is wrong with it."""

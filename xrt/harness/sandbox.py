@@ -4,15 +4,19 @@ import functools
 from multiprocessing.connection import Connection
 from typing import Any, Self
 
+import jax
+
 from xrt.config.schema import Config
+from xrt.errors import InputError
 from xrt.harness import carried
 from xrt.harness.user_code import UserError
-from xrt.runtime.child import Child, NoAnswerError, confirm_runs_xrt
-from xrt.runtime.interpreter import Interpreter
+from xrt.runtime.child import NoAnswerError
+from xrt.runtime.fork_server import Forked, ForkServer
+from xrt.runtime.interpreter import Interpreter, unusable
 
 _VARIABLES = {"JAX_PLATFORMS": "cpu", "TF_CPP_MIN_LOG_LEVEL": "1"}  # XLA's warnings are read.
 _FEWEST_DEVICES = 16
-_MOST_PROCESSES = 8  # Each has imported JAX, which takes seconds and about 200 MB.
+_MOST_PROCESSES = 8  # Each keeps the user's libraries and compiled programs in memory.
 
 
 class SandboxError(UserError):
@@ -28,7 +32,8 @@ class Sandboxes:
     def __init__(self, seconds: float, interpreter: Interpreter | None = None) -> None:
         self._seconds, self.interpreter = seconds, interpreter or Interpreter()
         self._answers: dict[tuple[object, ...], Any] = {}
-        self._running: dict[str, tuple[int, Child]] = {}
+        self._running: dict[str, tuple[int, Forked]] = {}
+        self._forks: ForkServer | None = None
 
     @classmethod
     def of(cls, config: Config) -> Self:
@@ -37,7 +42,7 @@ class Sandboxes:
     def ask(self, server: type, target: str, devices: int, *question: object) -> Any:
         """The question is a method of `server` with its arguments. The process has that many CPU devices."""
         try:
-            answer = self._child(target, devices).ask((server, *question))
+            answer = self._child(server, target, devices).ask((server, *question))
         except NoAnswerError as error:
             self._end(target)
             raise SandboxError(str(error)) from None
@@ -58,30 +63,44 @@ class Sandboxes:
 
     def close(self) -> None:
         self._end(*self._running)
+        if self._forks:
+            self._forks.close()
+        self._forks = None
 
-    def _child(self, target: str, devices: int) -> Child:
+    def _child(self, server: type, target: str, devices: int) -> Forked:
         if target in self._running and self._running[target][0] < devices:
             self._end(target)
         if target not in self._running:
             self._end(*list(self._running)[_MOST_PROCESSES - 1 :])
-            devices = max(devices, _FEWEST_DEVICES)
-            variables = _VARIABLES | {"JAX_NUM_CPU_DEVICES": str(devices)}
-            name = f"the process that tried {target}"
-            confirm_runs_xrt(self.interpreter, self._seconds)
-            child = Child(name, f"{__name__}:serve", variables, self._seconds, self.interpreter)
+            name, devices = f"the process that tried {target}", max(devices, _FEWEST_DEVICES)
+            child = Forked(name, f"{__name__}:serve", self._seconds, self._fork_server(server))
             self._running[target] = devices, child
-            if target in carried.PICKLED:
-                child.ask((_Receiver, "take", target, carried.PICKLED[target]))
+            child.ask((_Setup, "begin", devices, target, carried.PICKLED.get(target)))
         return self._running[target][1]
 
+    def _fork_server(self, server: type) -> ForkServer:
+        if self._forks and not self._forks.is_running:
+            self.close()
+        self._forks = self._forks or ForkServer(_VARIABLES, self._seconds, self.interpreter)
+        try:
+            self._forks.preload([__name__, server.__module__])
+        except NoAnswerError as error:
+            self.close()
+            if self.interpreter.python:
+                raise InputError(f"pod.python: {unusable(self.interpreter, str(error))}") from None
+            raise
+        return self._forks
+
     def _end(self, *targets: str) -> None:
-        for target in targets:
+        for target in self._running.keys() & targets:
             self._running.pop(target)[1].close()
 
 
-class _Receiver:
-    def take(self, target: str, pickled: bytes) -> None:
-        carried.PICKLED[target] = pickled
+class _Setup:
+    def begin(self, devices: int, target: str, pickled: bytes | None) -> None:
+        jax.config.update("jax_num_cpu_devices", devices)
+        if pickled:
+            carried.PICKLED[target] = pickled
 
 
 def serve(pipe: Connection) -> None:

@@ -1,8 +1,9 @@
-"""Runs one case, on as many gangs as it takes, rates it, and commits it."""
+"""Runs each case on as many gangs as it takes, rates it, and commits it."""
 
 import functools
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -34,12 +35,23 @@ from xrt.topology.subsets import PodShape
 class CaseRunner:
     def __init__(self, recovery: Recovery, planner: Planner, store: RunStore, progress: Progress) -> None:
         self._recovery, self._planner, self._store, self._progress = recovery, planner, store, progress
+        self._unstored: tuple[CaseRecord, Callable[[], None]] | None = None
 
     def meet(self, gang: Gang) -> None:
-        """The first that has joined, before any case runs on it."""
+        """Call it with the first gang that has joined, before any case runs on that."""
         self._rater = Rater(gang, self._store, self._progress.say)
 
-    def execute(self, planned: PlannedCase, shape: PodShape) -> None:
+    def execute(self, cases: Iterable[PlannedCase], shape: PodShape) -> None:
+        """A case that passed is stored while the hosts run the next. All are stored by the end."""
+        try:
+            for planned in cases:
+                self._execute(planned, shape)
+        finally:
+            self._store_previous()
+
+    def _execute(self, planned: PlannedCase, shape: PodShape) -> None:
+        if isinstance(planned.stage, LaunchingStage | LongStage) or planned.stage.users_target():
+            self._store_previous()  # The hosts would not start at once.
         case, store, record = planned.case, self._store, CaseRecord(planned, self._store)
         self._progress.case_started(record.row, len(store.cases), len(store.planned))
         if isinstance(planned.stage, LaunchingStage):
@@ -53,12 +65,21 @@ class CaseRunner:
             ).run()
         else:
             verdict = self._recovery.run(case.key, lambda gang: self._attempt(gang, record), joined=True)
-            if case.key not in store.cases:
+            if verdict and case.key not in store.cases:
                 record.commit(status_after(verdict), verdict[0].headline)
-        self._progress.case_ended(record.row, len(store.cases), len(store.planned))
+        if not self._unstored:
+            self._progress.case_ended(record.row, len(store.cases), len(store.planned))
         self._recovery.stop_if_hopeless()
 
+    def _store_previous(self) -> None:
+        if self._unstored:
+            (record, commit), self._unstored = self._unstored, None
+            commit()
+            self._progress.case_ended(record.row, len(self._store.cases), len(self._store.planned))
+
     def _attempt(self, gang: Gang, record: CaseRecord) -> None:
+        if record.planned.stage.is_timed and gang.actors.share_drivers_machine:
+            self._store_previous()  # Nothing may run beside a timed sample on its host.
         record.start_clock()
         planned, case, need = record.planned, record.planned.case, record.planned.assessment.footprint
         hosts, size = gang.shape.choose(case.hosts), gang.shape.size(case.hosts)
@@ -66,6 +87,7 @@ class CaseRunner:
         planned.refuse_changes()
         rooms = [gang.rooms[at] for at in hosts]
         if why := planned.assessment.why_skip or why_too_large(need, size, rooms, hosts):
+            self._store_previous()
             record.skip(why)
             return
         try:
@@ -92,17 +114,24 @@ class CaseRunner:
             record.commit("failed", findings[0].headline, findings, got)
         got.tables["timings"], too_fast = self._rater.rate(gang, got.tables["timings"], size)
         findings += too_fast
-        reason = findings[0].headline if findings else _skipped_check(checks)
-        record.commit(
-            "failed" if findings else "passed", reason, [*findings, *got.warnings, *supply.warnings], got
-        )
+        warnings = [*got.warnings, *supply.warnings]
+        if findings:
+            record.commit("failed", findings[0].headline, [*findings, *warnings], got)
+        else:
+            record.stop_clock()
+            self._unstored = record, lambda: record.commit("passed", _skipped_check(checks), warnings, got)
 
     def _run(
         self, gang: Gang, record: CaseRecord, hosts: Sequence[int], rooms: Sequence[Room]
     ) -> tuple[Gathered, Supply]:
         planned, case, assessment = record.planned, record.planned.case, record.planned.assessment
+
+        def while_running(wrong: Sequence[Mapping[str, Any]]) -> None:
+            self._store_previous()
+            record.while_running(wrong)
+
         if assessment.preparation is not None:
-            got = gang.run_case(case, hosts, assessment.preparation, None, record.while_running)
+            got = gang.run_case(case, hosts, assessment.preparation, None, while_running)
             if got.stops or failed_checks(got.tables["checks"]):
                 return got, Supply()
         helper, free, together = roomiest(assessment.footprint, rooms, hosts)
@@ -114,7 +143,7 @@ class CaseRunner:
         if supply.input_shapes is not None:
             record.row["input_shapes"] = json.dumps(supply.input_shapes)
         drill = drilling.arm(self._planner.config.drill, self._store, planned, gang.shape)
-        return gang.run_case(case, hosts, supply.brief, drill, record.while_running), supply
+        return gang.run_case(case, hosts, supply.brief, drill, while_running), supply
 
 
 def _skipped_check(checks: pa.Table) -> str | None:

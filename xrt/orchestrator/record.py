@@ -41,14 +41,18 @@ class CaseRecord:
         self.planned, self._store = planned, store
         self.row: dict[str, Any] = planned.row()
         self._wrong_so_far = 0
+        self._ended: float | None = None
         self.start_clock()
 
     @property
     def seconds(self) -> float:
-        return time.perf_counter() - self._began
+        return (self._ended or time.perf_counter()) - self._began
 
     def start_clock(self, earlier_seconds: float = 0) -> None:
         self._started, self._began = time.time() - earlier_seconds, time.perf_counter() - earlier_seconds
+
+    def stop_clock(self) -> None:
+        self._ended = time.perf_counter()
 
     def commit(
         self,

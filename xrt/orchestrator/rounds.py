@@ -69,8 +69,7 @@ class RoundRunner:
         for _, of_stage in itertools.groupby(cases, lambda at: at.case.stage):
             own = list(of_stage)
             self._progress.stage_started([at.row() for at in own])
-            for planned in own:
-                self._runners[side].execute(planned, self._shape)
+            self._runners[side].execute(own, self._shape)
         self._store.append(
             "events", [{"time": started, "name": TURN, "seconds": time.perf_counter() - began}]
         )

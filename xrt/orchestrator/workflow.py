@@ -99,11 +99,8 @@ class Workflow:
             rows = [planned.row() for planned in cases]
             self._store.plan(rows)
             self._progress.stage_started(rows)
-            for planned in cases:
-                if planned.case.key not in self._store.cases:
-                    self._runner.execute(
-                        replace(planned, case=replace(planned.case, trace=trace)), self._shape
-                    )
+            new = (at for at in cases if at.case.key not in self._store.cases)
+            self._runner.execute((replace(at, case=replace(at.case, trace=trace)) for at in new), self._shape)
         except BaseException as error:
             self._failure = error
             raise

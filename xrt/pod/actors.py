@@ -1,6 +1,7 @@
 """One actor on each seat of a reservation, called together and watched. A call ends at the first trouble."""
 
 import re
+import socket
 import time
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -40,7 +41,7 @@ _CRASH_ECHO_SECONDS = 3  # A crashing process first writes its stacks.
 _INQUEST_SECONDS = 30
 _ANSWER_SECONDS = 3
 _COLOURS = re.compile(r"\x1b\[[\d;]*m")
-# Is shown each host's last pulse, and the answers so far, while a call lasts. It may raise to end the call.
+# Gets each host's last pulse and the answers so far, from the moment a call is sent. It may raise to end it.
 Observer = Callable[[Mapping[int, Pulse], Mapping[int, Any]], None]
 
 
@@ -62,6 +63,8 @@ class Actors:
         self.names = {seat.host: str(seat) for seat in self._seats}
         self.identities: dict[int, HostProcess] = {}  # Known once the hosts have answered the roll call.
         self.sites: Sequence[Site] = ()  # Known once they have joined.
+        here = {socket.gethostname(), ray.util.get_node_ip_address()}
+        self.share_drivers_machine = any(here & {at.node.hostname, at.node.address} for at in self._seats)
         resources = {name: amount for name, amount in reservation.bundle.items() if name != "CPU"}
         kind, *more = (Relay, Interpreter(pod.python, pod.env)) if pod.python else (Host,)
         actor_class = ray.remote(concurrency_groups={WATCH_GROUP: 1})(kind)  # type: ignore[call-overload]
@@ -95,6 +98,7 @@ class Actors:
         watchdog = Watchdog(self._timeouts, limit or of_case, limit is None, self._is_tpu, time.monotonic())
         pending = {self.handles[host].call.remote(method, *arguments[host]): host for host in arguments}
         call = _Call(doing, watchdog, pending, frozenset(arguments))
+        observe({}, {})
         while True:
             self._listen(call)
             if not call.pending and not call.is_troubled:

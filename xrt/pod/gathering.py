@@ -7,12 +7,14 @@ from typing import Any
 import pyarrow as pa
 
 from xrt.harness.agreement import CaseStopError
-from xrt.results.tables import Finding, from_ipc
+from xrt.results.tables import SCHEMAS, Finding, from_ipc
+
+REPORTED_TABLES = ("timings", "checks", "outputs", "collectives", "metrics")
 
 
 @dataclass(frozen=True)
 class Report:
-    tables: Mapping[str, bytes]
+    tables: Mapping[str, bytes]  # Only those that have rows.
     ran: Sequence[str]
     trace: bytes | None
     stop: CaseStopError | None
@@ -39,7 +41,7 @@ def gather(by_host: Mapping[int, Report]) -> Gathered:
     """What several hosts say alike is kept once."""
     reports = list(by_host.values())
     return Gathered(
-        {name: pa.concat_tables([from_ipc(at.tables[name]) for at in reports]) for name in reports[0].tables},
+        {name: _joined(name, reports) for name in REPORTED_TABLES},
         "; ".join(dict.fromkeys(what for at in reports for what in at.ran)) or None,
         {host: at.trace for host, at in by_host.items() if at.trace},
         {host: at.stop for host, at in by_host.items() if at.stop},
@@ -48,3 +50,9 @@ def gather(by_host: Mapping[int, Report]) -> Gathered:
         {name: data for at in reports for name, data in at.files.items()},
         {host: at.answer for host, at in by_host.items()},
     )
+
+
+def _joined(name: str, reports: Sequence[Report]) -> pa.Table:
+    """In one chunk, since every later step pays for each chunk of each column."""
+    own = [from_ipc(report.tables[name]) for report in reports if name in report.tables]
+    return pa.concat_tables(own).combine_chunks() if own else SCHEMAS[name].empty_table()

@@ -2,6 +2,7 @@
 
 import faulthandler
 import functools
+import gc
 import operator
 import os
 import socket
@@ -30,7 +31,7 @@ from xrt.harness.spells import LongStage
 from xrt.harness.user_code import UserError
 from xrt.pod import chips, host_environment, machine, probes, rollcall, unstable
 from xrt.pod.evidence import Failure
-from xrt.pod.gathering import Report
+from xrt.pod.gathering import REPORTED_TABLES, Report
 from xrt.pod.pulse import Pulse, Vitals
 from xrt.pod.supervisor import Supervised
 from xrt.pod.worker import WATCH_GROUP, RayWorker
@@ -64,6 +65,7 @@ class Host:
     def __init__(self, host: int, slices: int, worker: RayWorker | None = None) -> None:
         # Ray dumps only the thread that crashed, and the compiler's threads have no Python stack.
         faulthandler.enable(2, all_threads=True)
+        gc.freeze()  # Each full collection would walk all that JAX and Ray imported.
         self._host, self._worker = host, worker or RayWorker.here()
         self._inputs: dict[str, LocalParts] = {}  # Of the next case.
         self._kept: Mapping[str, Any] = {}  # By the last call, if the next is of the same case.
@@ -198,11 +200,8 @@ class Host:
         run = functools.partial(run_case, case)
         measured = bench.measure(drilled(drill, kind, run) if drill else run)
         self._running, self._kept = None, bench.kept
-        rows = {
-            name: getattr(measured, name)
-            for name in ("timings", "checks", "outputs", "collectives", "metrics")
-        }
-        tables = {name: to_ipc(make_table(name, rows[name], **shared)) for name in rows}
+        filled = {name: rows for name in REPORTED_TABLES if (rows := getattr(measured, name))}
+        tables = {name: to_ipc(make_table(name, rows, **shared)) for name, rows in filled.items()}
         wrong = [shared | row for row in measured.checks if row["passed"] is False]
         return Report(
             tables,

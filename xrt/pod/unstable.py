@@ -6,6 +6,7 @@ Each name is looked up when it is used, so a run on an attached cluster depends 
 import contextlib
 import os
 import pkgutil
+import re
 import site
 from collections.abc import Callable
 from pathlib import Path
@@ -25,6 +26,13 @@ _ATTACHED = {
     "used": "_private.utils:get_used_memory",
 }
 _TPU = "_private.accelerators.tpu"
+# A raylet waits for its dashboard agent, which spends a second importing modules that only serve jobs and
+# metrics. These words replace the agent's script. They start it with no modules, as in a minimal Ray.
+_AGENT = re.compile(r"^(--dashboard_agent_command=.*? )\S+/dashboard/agent\.py ")
+_IDLE_AGENT = (
+    '-c "import runpy, ray.dashboard.utils as utils; utils.get_all_modules = lambda _: []; '
+    "runpy.run_module('ray.dashboard.agent', run_name='__main__')\" --minimal "
+)
 
 
 def _private(name: str) -> Any:
@@ -106,8 +114,10 @@ class LocalNode:
         """
         start = _private("_private.services:start_ray_process")
 
-        def noted(*arguments: Any, **more: Any) -> Any:
-            note((info := start(*arguments, **more)).process.pid)
+        def noted(command: list[str], *arguments: Any, **more: Any) -> Any:
+            if not options.get("include_dashboard"):
+                command = [_AGENT.sub(lambda found: found[1] + _IDLE_AGENT, word) for word in command]
+            note((info := start(command, *arguments, **more)).process.pid)
             return info
 
         params = _private("_private.parameter:RayParams")(**options)

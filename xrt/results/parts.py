@@ -11,6 +11,8 @@ from xrt.errors import InputError
 from xrt.results import migration
 from xrt.results.tables import ADDED_LATER
 
+_ROWS_WORTH_THREADS = 10_000
+
 
 def encoded(rows: pa.Table) -> pa.Buffer:
     sink = pa.BufferOutputStream()
@@ -33,13 +35,15 @@ class Part:
             self._file = pq.ParquetFile(pa.BufferReader(data), page_checksum_verification=True)
             self._held = self._file.schema_arrow
             _confirm_columns(self._held, schema)
-        self._absent = {at.name: at for at in schema if at.name not in self._held.names}
-        self._lacking = migration.DECLARED.intersection(schema.names).difference(self._held.names)
+        held = set(self._held.names)
+        self._absent = {name: schema.field(name) for name in schema.names if name not in held}
+        self._lacking = migration.DECLARED.intersection(schema.names) - held
         self.rows: int = self._file.metadata.num_rows
 
     def read(self) -> pa.Table:
         with reading(self._where):
-            return migration.migrated(self._file.read()) if self._lacking else self._file.read()
+            rows = self._file.read(use_threads=self.rows > _ROWS_WORTH_THREADS)
+            return migration.migrated(rows) if self._lacking else rows
 
     def select(self, columns: Sequence[str]) -> pa.Table:
         """With text as dictionaries, which take a fraction of the time and memory."""

@@ -5,7 +5,9 @@ import multiprocessing
 import re
 import signal
 import tempfile
+from abc import ABC, abstractmethod
 from collections.abc import Mapping
+from multiprocessing import reduction
 from multiprocessing.connection import Connection
 from typing import Any
 
@@ -20,26 +22,19 @@ class NoAnswerError(Exception):
     pass
 
 
-class Child:
-    """Runs the MODULE:FUNCTION `serve` on a pipe. `name` is what messages call it."""
+class Answerer(ABC):
+    """The asking end of a pipe to a process. `name` is what messages call that process."""
 
-    def __init__(
-        self,
-        name: str,
-        serve: str,
-        variables: Mapping[str, str],
-        seconds: float,
-        interpreter: Interpreter | None = None,
-    ) -> None:
-        self._name, self._seconds, interpreter = name, seconds, interpreter or Interpreter()
-        self._pipe, theirs = multiprocessing.Pipe()
+    def __init__(self, name: str, pipe: Connection, seconds: float) -> None:
+        self._name, self._pipe, self._seconds = name, pipe, seconds
         self._log = tempfile.TemporaryFile("w+", errors="replace")  # noqa: SIM115
-        variables = {**interpreter.variables(), **variables}
-        self._process = interpreter.start(serve, [theirs], variables, stdout=self._log, stderr=self._log)
 
-    def ask(self, question: object) -> Any:
+    def ask(self, question: object, *descriptors: int) -> Any:
+        """Any open files follow the question."""
         try:
             self._pipe.send(question)
+            for descriptor in descriptors:
+                reduction.send_handle(self._pipe, descriptor, 0)
             if not self._pipe.poll(self._seconds):
                 raise NoAnswerError(
                     f"{self._name} had not finished after {self._seconds:g} s (timeouts.case)"
@@ -49,16 +44,46 @@ class Child:
             raise NoAnswerError(self._last_words()) from None
 
     def close(self) -> None:
-        self._process.kill()
-        self._process.wait()
+        self._end(kill=True)
         self._pipe.close()
         self._log.close()
 
+    @abstractmethod
+    def _end(self, *, kill: bool) -> int:
+        """Waits for the process to end, and returns its exit code, which is negative for a signal."""
+
     def _last_words(self) -> str:
-        code, _, log = self._process.wait(), self._log.seek(0), self._log.read()
+        code, _, log = self._end(kill=False), self._log.seek(0), self._log.read()
         how = f"by {signal.Signals(-code).name}" if code < 0 else f"with status {code}"
         stated = [aborted] if (aborted := abort_message(log)) else _STATED_ERROR.findall(log)
         return ": ".join([f"{self._name} ended {how}", *(stated[:1] or log.strip().splitlines()[-1:])])
+
+
+class Child(Answerer):
+    """A new interpreter that runs the MODULE:FUNCTION `serve` on the pipe."""
+
+    def __init__(
+        self,
+        name: str,
+        serve: str,
+        variables: Mapping[str, str],
+        seconds: float,
+        interpreter: Interpreter | None = None,
+    ) -> None:
+        ours, theirs = multiprocessing.Pipe()
+        super().__init__(name, ours, seconds)
+        interpreter = interpreter or Interpreter()
+        variables = {**interpreter.variables(), **variables}
+        self._process = interpreter.start(serve, [theirs], variables, stdout=self._log, stderr=self._log)
+
+    @property
+    def is_running(self) -> bool:
+        return self._process.poll() is None
+
+    def _end(self, *, kill: bool) -> int:
+        if kill:
+            self._process.kill()
+        return self._process.wait()
 
 
 def confirm_runs_xrt(interpreter: Interpreter, seconds: float) -> None:

@@ -1,18 +1,17 @@
 """The half of a client that compiles programs and runs them."""
 
-import threading
-import weakref
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
-from time import perf_counter
 from typing import Any, overload
 
 import jax
 import numpy as np
+from jax.stages import Compiled
 
 from xrt.runtime import executable as checks
-from xrt.runtime import serialization, stablehlo, unstable
-from xrt.runtime.activity import COMPILING, LEDGER, counts_as
+from xrt.runtime import serialization, unstable
+from xrt.runtime.activity import LEDGER
+from xrt.runtime.compilation import CompilationCache
 from xrt.runtime.data import ArrayType, Data
 from xrt.runtime.dynamic import DynamicExecutable, DynamicProgram
 from xrt.runtime.errors import ArgumentError, HandleError, ProgramError
@@ -23,17 +22,14 @@ from xrt.runtime.program import Program
 from xrt.runtime.transfers import Transfers
 from xrt.runtime.unstable import Device, LoadedExecutable
 
-CACHED_PROGRAMS = 128
 Placeholders = Sequence[Data | None] | None
 
 
 class Execution(Transfers):
-    def __init__(self) -> None:
+    def __init__(self, cache: CompilationCache | None = None) -> None:
         super().__init__()
-        self._cache: dict[Program, Executable] = {}  # The least recently used comes first.
-        self._cache_lock = threading.Lock()
-        self._turns = weakref.WeakValueDictionary[Program, threading.Lock]()
-        # Is shown each program that spans hosts, on every host, before any can launch it.
+        self._cache = cache or CompilationCache()
+        # Called on every host with each program that spans hosts, before any host can launch it.
         self.on_compile: Callable[[Program], None] | None = None
 
     @overload
@@ -97,7 +93,9 @@ class Execution(Transfers):
     def deserialize(self, serialized: bytes) -> Executable:
         """Loads without compiling. The bytes are code, so they must come from someone you trust."""
         signature, outputs, needs_lapack, code = serialization.load(self.name, serialized)
-        _prepare("serialized", signature.devices, needs_lapack)
+        _require_a_local_device("serialized", signature.devices)
+        if needs_lapack:
+            unstable.load_lapack()
         try:
             loaded = self._deserialize(code, signature.devices)
         except jax.errors.JaxRuntimeError as error:
@@ -105,7 +103,7 @@ class Execution(Transfers):
         return self._executable(bytes(serialized), loaded, signature, outputs, needs_lapack)
 
     @abstractmethod
-    def _compile(self, program: Program) -> Any:
+    def _load(self, compiled: Compiled) -> Any:
         """Returns the client's own form of an executable, which the methods below take as `loaded`."""
 
     @abstractmethod
@@ -121,38 +119,18 @@ class Execution(Transfers):
     def _deserialize(self, code: Any, devices: Sequence[Device]) -> Any: ...
 
     def announce(self, program: Program) -> None:
-        """`compile` does this. A host that has no part in the program does it in its stead."""
+        """`compile` calls this. A host that has none of the program's devices calls it directly."""
         if self.on_compile and len({device.process_index for device in program.signature.devices}) > 1:
             self.on_compile(program)
 
     def _cached(self, program: Program) -> Executable:
-        """Threads that want one program take turns. Different programs compile at once."""
-        with self._cache_lock:
-            turn = self._turns.setdefault(program, threading.Lock())
-        with turn:
-            if executable := self._cache.get(program):
-                self.metrics.add(cache_hits=1)
-            else:
-                executable = self._compile_anew(program)
-            with self._cache_lock:
-                self._cache.pop(program, None)
-                self._cache[program] = executable
-                if len(self._cache) > CACHED_PROGRAMS:
-                    del self._cache[next(iter(self._cache))]
-        return executable
-
-    @counts_as(COMPILING)
-    def _compile_anew(self, program: Program) -> Executable:
-        began, needs_lapack = perf_counter(), stablehlo.needs_lapack(program.stablehlo)
-        _prepare("program", program.signature.devices, needs_lapack)
-        try:
-            loaded = self._compile(program)
-        except (jax.errors.JaxRuntimeError, ValueError) as error:
-            raise ProgramError(f"the compiler refused program: {error}") from error
-        outputs = checks.output_types(program, self._raw(loaded))
-        executable = self._executable(program, loaded, program.signature, outputs, needs_lapack)
-        self.metrics.add(compiles=1, compile_seconds=perf_counter() - began)
-        return executable
+        _require_a_local_device("program", program.signature.devices)
+        found = self._cache.get(program, self.metrics)
+        if executable := found.executables.get(self):
+            return executable
+        loaded = self._load(found.compiled)
+        executable = self._executable(program, loaded, program.signature, found.outputs, found.needs_lapack)
+        return found.executables.setdefault(self, executable)
 
     def _executable(
         self,
@@ -228,8 +206,6 @@ class Execution(Transfers):
         return self._aliased(dict.fromkeys(data.sharding.addressable_devices, data), wanted)
 
 
-def _prepare(name: str, devices: Sequence[Device], needs_lapack: bool) -> None:
-    if not set(devices) & set(devices[0].client.local_devices()):
+def _require_a_local_device(name: str, devices: Sequence[Device]) -> None:
+    if set(devices).isdisjoint(devices[0].client.local_devices()):
         raise ArgumentError(f"{name} runs on other hosts' devices only, so this host has no part in it")
-    if needs_lapack:
-        unstable.load_lapack()

@@ -38,8 +38,8 @@ class IfrtClient(ComputationClient):
     def _whole(self, storage: jax.Array) -> jax.Array:
         return storage
 
-    def _compile(self, program: Program) -> Compiled:
-        return program.lowered.compile()
+    def _load(self, compiled: Compiled) -> Compiled:
+        return compiled
 
     def _raw(self, loaded: Compiled) -> LoadedExecutable:
         return loaded.runtime_executable()

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 
 import jax
 import numpy as np
+from jax.stages import Compiled
 
 from xrt.runtime import unstable
 from xrt.runtime.client import ComputationClient
@@ -50,12 +51,8 @@ class PjrtClient(ComputationClient):
     def _whole(self, storage: Buffers) -> jax.Array:
         return storage.packed
 
-    def _compile(self, program: Program, *, cached: bool = True) -> LoadedExecutable:
-        devices, arguments = program.signature.devices, len(program.signature.inputs)
-        free = [sharding is None for sharding in program.out_shardings]
-        return unstable.compile_stablehlo(
-            program.bytecode(), devices, arguments, free, program.callbacks, cached
-        )
+    def _load(self, compiled: Compiled) -> LoadedExecutable:
+        return compiled.runtime_executable()
 
     def _raw(self, loaded: LoadedExecutable) -> LoadedExecutable:
         return loaded
@@ -65,7 +62,10 @@ class PjrtClient(ComputationClient):
         return Launcher(unstable.RAW_CALL, names, box=Buffers)
 
     def _serialize(self, loaded: LoadedExecutable, program: Program) -> object:
-        return (self._compile(program, cached=False) if may_lack_code(loaded) else loaded).serialize()
+        if may_lack_code(loaded):
+            free = [sharding is None for sharding in program.out_shardings]
+            loaded = unstable.compile_uncached(program.bytecode(), program.signature.devices, free)
+        return loaded.serialize()
 
     def _deserialize(self, code: bytes, devices: Sequence[Device]) -> LoadedExecutable:
         return unstable.load_executable(code, devices)

@@ -1,5 +1,4 @@
-"""A computation that is ready to compile. Every source is lowered through `jax.jit`, so both clients get
-the same module."""
+"""A computation that is ready to compile. Every source is lowered through `jax.jit`."""
 
 import hashlib
 import re

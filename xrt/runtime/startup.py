@@ -13,11 +13,13 @@ from xrt.config.schema import chosen_client
 from xrt.runtime import unstable
 from xrt.runtime.activity import BARRIER, counts_as
 from xrt.runtime.client import ComputationClient
+from xrt.runtime.compilation import CompilationCache
 from xrt.runtime.ifrt import IfrtClient
 from xrt.runtime.pjrt import PjrtClient
 
 # Making a client starts no backend. Both use the one that `join` starts, or else JAX's default.
-_CLIENTS = {client.name: client for client in (PjrtClient(), IfrtClient())}
+_COMPILATIONS = CompilationCache()
+_CLIENTS = {client.name: client for client in (PjrtClient(_COMPILATIONS), IfrtClient(_COMPILATIONS))}
 _LEAVE_SECONDS = 20
 _HEAD_START_SECONDS, _KNOCK_SECONDS = 2, 0.02
 

@@ -17,7 +17,7 @@ from xrt.errors import InputError
 from xrt.version import untested
 
 try:
-    from jax._src import compiler, config, core, distributed, xla_bridge
+    from jax._src import config, core, distributed, xla_bridge
     from jax._src.export.shape_poly import _DimExpr
     from jax._src.interpreters import pxla
     from jax._src.lax import linalg
@@ -27,7 +27,7 @@ try:
     _NEEDED: list[Any] = [_jax.make_gloo_tcp_collectives, xla_bridge.make_cpu_client, xla_client.DeviceList]
     _NEEDED += [xla_client.batched_device_put, xla_client.batched_block_until_ready, xla_client.ArrayImpl]
     _NEEDED += [xla_client.HloSharding, xla_client.OpSharding, distributed.global_state, config.trace_context]
-    _NEEDED += [config.embedded_constants_max_bytes, compiler.compile_or_get_cached, linalg.initialize_lapack]
+    _NEEDED += [config.embedded_constants_max_bytes, linalg.initialize_lapack]
     _NEEDED += [pxla.global_aval_to_result_handler, core.trace_state_clean, core.update_aval_with_sharding]
     ShardingTypeError = core.ShardingTypeError
 except (ImportError, AttributeError) as error:
@@ -64,7 +64,6 @@ with ir.Context() as context:
     # The usual form of some operations cannot be parsed back.
     sys.stdout.buffer.write(module.operation.get_asm(print_generic_op_form=True, binary=True))
 """
-_MOST_UNTUPLED_ON_TPU = 2000
 _DISTRIBUTED: Any = distributed.global_state
 _WATCHING = threading.RLock()
 
@@ -164,18 +163,12 @@ def load_lapack() -> None:
     linalg.initialize_lapack()
 
 
-def compile_stablehlo(
-    module: bytes, devices: Sequence[Device], arguments: int, free: Sequence[bool], calls: Any, cached: bool
-) -> LoadedExecutable:
-    """The compiler chooses the sharding of the `free` outputs. `cached` allows JAX's compilation cache."""
-    backend = devices[0].client
+def compile_uncached(module: bytes, devices: Sequence[Device], free: Sequence[bool]) -> LoadedExecutable:
+    """Bypasses JAX's persistent cache. The compiler chooses the sharding of the `free` outputs."""
+    backend, listed = devices[0].client, xla_client.DeviceList(tuple(devices))
     options = _options([device.id for device in devices], free, backend)
-    options.parameter_is_tupled_arguments = backend.platform == "tpu" and arguments > _MOST_UNTUPLED_ON_TPU
     with mlir.make_ir_context():
-        parsed, listed = ir.Module.parse(module), xla_client.DeviceList(tuple(devices))
-        if cached:
-            return compiler.compile_or_get_cached(backend, parsed, np.array(devices), options, calls, listed)
-        return backend.compile_and_load(parsed, listed, options)
+        return backend.compile_and_load(ir.Module.parse(module), listed, options)
 
 
 def compile_unplaced(lowered: jax.stages.Lowered, partitions: int, flags: Mapping[str, Any]) -> None:

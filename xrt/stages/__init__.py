@@ -1,6 +1,7 @@
 """The stage kinds, one file or folder each. They know nothing of Ray or storage."""
 
 import pkgutil
+from collections.abc import Iterator, Mapping
 
 from xrt.harness import users_stage
 from xrt.harness.bench import Bench
@@ -23,7 +24,23 @@ _HOMES = {
     "pytest": "pytest:Pytest",
     "command": "command:Command",
 }
-KINDS: dict[str, type[Stage]] = {at: pkgutil.resolve_name(f"{__name__}.{_HOMES[at]}") for at in _HOMES}
+
+
+class _Kinds(Mapping[str, type[Stage]]):
+    """Imports a kind when it is first used, which shortens the start of every host."""
+
+    def __getitem__(self, name: str) -> type[Stage]:
+        kind: type[Stage] = pkgutil.resolve_name(f"{__name__}.{_HOMES[name]}")
+        return kind
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(_HOMES)
+
+    def __len__(self) -> int:
+        return len(_HOMES)
+
+
+KINDS = _Kinds()
 
 
 def run_case(case: Case, bench: Bench) -> None:

@@ -12,8 +12,8 @@ from xrt.harness.case import Case
 from xrt.harness.user_code import UserError
 from xrt.orchestrator.planning.absent_pod import NOT_LISTED, AbsentPod, programs_of
 from xrt.orchestrator.planning.offline import OfflineOutcome
+from xrt.runtime.compilation import CACHED_PROGRAMS
 from xrt.runtime.compile_only import compile_only_devices, gist
-from xrt.runtime.execution import CACHED_PROGRAMS
 from xrt.runtime.program import Program
 
 

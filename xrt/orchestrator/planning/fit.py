@@ -47,8 +47,8 @@ def roomiest(need: Footprint, rooms: Sequence[Room], hosts: Sequence[int]) -> tu
     Those arrays are under half of a host's need.
     """
     sharers = _sharers(rooms)
-    # The hosts of one pool each read it at another moment, which makes none of them roomier.
-    free = {at: min(room.pools[at] for room in rooms if at in room.pools) for at in sharers}
+    # Hosts that share a pool read it at different moments. The lowest reading comes last, and so wins.
+    free = dict(sorted((at for room in rooms for at in room.pools.items()), key=lambda at: -at[1]))
     spare = [min(free[at] - sharers[at] * need.per_host // 2 for at in room.pools) for room in rooms]
     each = min(free[at] // sharers[at] for at in sharers)
     return hosts[spare.index(max(spare))], max(spare), each * len(hosts)

@@ -71,7 +71,10 @@ class Fuzz(Stage):
                 # After a crash, the finding quotes the end of this log.
                 print(f"Running {name}. {replay}", file=sys.stderr, flush=True)
                 recipe = random_recipe(bench.seed, number, bench.group.size)
-                session.follow_up(name, screener.screen(recipe), replay)
+                screened = screener.screen(recipe)
+                if self.count and not self.budget and number + 1 < self.first + self.count:
+                    screener.begin(random_recipe(bench.seed, number + 1, bench.group.size))
+                session.follow_up(name, screened, replay)
                 bench.note(programs=session.ran_on_pod)
                 # Clocks differ, so one host's decides for all.
                 if self.budget and bench.group.host_reduce(time.monotonic() - began >= self.budget, any):

@@ -36,10 +36,16 @@ class Screener:
         if raised is None:
             self._cpu.refresh()
         self._cpu.close()
-        self._thread.shutdown()
+        self._thread.shutdown(cancel_futures=True)
+        self._cpu.close()  # A screening that was under way may have started the process again.
 
     def screen(self, recipe: Recipe) -> Screened:
         return self._shared(repr(recipe), lambda: triage.screen(self._cpu, recipe))
+
+    def begin(self, recipe: Recipe) -> None:
+        """Starts what `screen` will ask for, so that the pod need not wait for it."""
+        if self._is_first_host and len(KEPT) < _MOST_KEPT:
+            self._thread.submit(_recalled, repr(recipe), lambda: triage.screen(self._cpu, recipe))
 
     def check(self, fault: KnownFault) -> Screened:
         return self._shared(fault.name, lambda: triage.check(self._cpu, fault))

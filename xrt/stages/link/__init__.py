@@ -104,7 +104,8 @@ class Link(Stage):
         return self._elements() * jnp.dtype(self.dtype).itemsize
 
     def _pattern(self, group: Group) -> Pattern:
-        return _SEND.pattern(group.mesh, Operands((AXIS,), group.size, self._elements(), self.dtype))
+        operands = Operands((AXIS,), group.size, self._elements(), self.dtype)
+        return replace(_SEND.pattern(group.mesh, operands), is_pairwise=True)
 
     def _circles(self, group: Group) -> list[Ends]:
         """The ends of each are paired among themselves."""
@@ -162,10 +163,10 @@ class Link(Stage):
     ) -> None:
         """Only a receiver knows when a transfer has ended, so the rows are its."""
         senders = {receiver: sender for sender, receiver in chosen}
-        roles, operations, about = {}, {}, {}
+        sending, roles, operations, about = set(senders.values()), {}, {}, {}
         for device in bench.devices:
             number = bench.group.ordinals[device]
-            roles[device] = Role(0, number, senders.get(number, number))
+            roles[device] = Role(0, number, senders.get(number, number), sends=number in sending)
             if (peer := senders.get(number)) is not None:
                 operations[device] = Operation(
                     "receive",

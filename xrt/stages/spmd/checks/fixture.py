@@ -3,6 +3,7 @@
 Data is whole numbers, small enough that every sum is exact in float32 on 16,384 devices.
 """
 
+import functools
 import math
 import zlib
 from collections.abc import Callable
@@ -78,12 +79,17 @@ class Check:
         return str(self.build.__doc__)
 
     def trial(self, group: Group, seed: int) -> Computation | Journey:
-        fixture = Fixture(self.mesh_choice.mesh(group), [seed, zlib.crc32(self.build.__name__.encode())])
-        built = self.build(fixture)
-        if isinstance(built, Journey):
-            return built
-        sharded = fixture.on_each_device(built) if self.per_device else built
-        return Computation(Bound(sharded, fixture.mesh, donate=self.donate), self.runs, self.place)
+        return _trial(self, self.mesh_choice.mesh(group), seed)
+
+
+@functools.lru_cache(maxsize=1)  # The next case is often the same check on the other client.
+def _trial(check: Check, mesh: Mesh, seed: int) -> Computation | Journey:
+    fixture = Fixture(mesh, [seed, zlib.crc32(check.build.__name__.encode())])
+    built = check.build(fixture)
+    if isinstance(built, Journey):
+        return built
+    sharded = fixture.on_each_device(built) if check.per_device else built
+    return Computation(Bound(sharded, mesh, donate=check.donate), check.runs, check.place)
 
 
 def check(
