@@ -1,6 +1,6 @@
 # What Google Cloud calls each generation of conf/hardware/tpu.yaml. Read from its pages and from public scripts.
 #
-# GKE: `gke_accelerator` is the nodes' label, and `gke_machine` their type, given the chips of one host.
+# GKE: `gke_accelerator` is the nodes' label, and `gke_machine` is their machine type, where {chips} is the chips of one host.
 #   With `workload_policy`, a node pool takes its topology from such a policy.
 # TPU VMs: `vm_runtime` is the software version. A count of chips does not settle a 3-D topology, so those are asked for
 #   by `vm_type` and topology. 7x has neither: the Cloud TPU API has no such type for it, and Ray's launcher refuses tpu7x-N.

@@ -1,4 +1,4 @@
-# Accepts a new slice, or names its slow or wrong host, device or link.
+# Checks a new slice, and names any host, device or link that is slow or computes wrong values.
 pipeline: accept
 stages:
   host_device: {size: 32MiB, runs: 9, warmup: 1}

@@ -1,5 +1,5 @@
 # The pjrt and ifrt clients side by side: call overhead, ResNet-50 training and Llama decoding.
-# The sizes suit CPU hosts. docs/stages.md has those for a pod.
+# The sizes suit CPU hosts. docs/stages.md gives sizes for a TPU pod.
 pipeline: bench
 stages:
   runtime: {op: [execute, replicated], arrays: [1, 300], calls: 20, runs: 10, client: [pjrt, ifrt]}

@@ -1,4 +1,4 @@
-# Every collective from latency to bandwidth, all-reduce on each fabric, and the links between hosts.
+# Every collective from 1 KiB to 64 MiB, all-reduce within and across hosts and slices, and the links.
 pipeline: bench
 stages:
   collective:

@@ -1,4 +1,4 @@
-# Tries what only a real TPU can confirm, the riskiest last, and says which assumptions held.
+# Tests the assumptions that only a real TPU can confirm, the riskiest last, and says which held.
 pipeline: first_contact
 timeouts: {compile: 240, case: 300}
 retry: {failures: 0, errors_in_a_row: 100}
@@ -26,7 +26,7 @@ stages:
   memory_limit: {kind: memory, op: copy, size: 1TiB, runs: 1, warmup: 0}
   pinned: {kind: host_device, size: 32MiB, strategy: pinned, runs: 3, warmup: 1}
   traces: {kind: memory, op: copy, runs: 3, warmup: 1}
-  # More than libtpu's own buffer holds. CPU hosts move less.
+  # Larger than libtpu's default premapped buffer. On CPU hosts, the pipeline uses a smaller size.
   premapped: {kind: host_device, size: 5GiB, devices: 1, runs: 2, warmup: 1}
   waits: {kind: collective, scope: within_slice, size: 4MiB, repeats: 8, runs: 3, warmup: 1}
   sub_meshes: {kind: spmd, check: [psum, subset_of_hosts]}

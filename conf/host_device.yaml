@@ -1,4 +1,4 @@
-# The classic sweep: one array over two devices of each host, to them and back, from 1 MiB to 32 GiB.
+# Host transfers in both directions, of one array sharded over two devices, from 1 MiB to 32 GiB.
 pipeline: bench
 stages:
   host_device:

@@ -93,7 +93,7 @@ def _with_its_files(run: Run, say: Callable[[str], None]) -> Run:
 
 
 def _reported(run: Run) -> str:
-    """The verdict is stored, and stands whatever becomes of the page."""
+    """Writes the page, and returns a line to print. A failure here must not change the run's result."""
     try:
         from xrt.report.page.document import write_page
 
@@ -101,7 +101,7 @@ def _reported(run: Run) -> str:
     except (InputError, StoreError) as error:
         return f"No report: {error}"
     except KeyboardInterrupt:
-        return "No report: it was told to stop. `xrt report` writes one."
+        return "No report: xrt was interrupted while writing it. `xrt report` writes one."
     except Exception:
         return f"No report: a bug in xrt\n{traceback.format_exc()}"
 

@@ -4,13 +4,13 @@
 # `compiler_name` is libtpu's spelling. `device_kind` is JAX's, which also knows the chip by its `other_kinds`.
 #
 # `peaks` are for one chip. Links and PCIe are from the book "How to Scale Your Model", the rest from Google Cloud's
-# TPU pages. Rates are one way, in GB/s. A figure that neither confirms is left out, and nothing is rated against it.
+# TPU pages. Rates are one way, in GB/s. A figure that neither source gives is left out, so no result is compared with it.
 # JAX's own table agrees to within its rounding, except where a comment says otherwise.
 #
-# `published` holds what others have measured on real chips. A case matches if it has that `kind`, `op` and `params`, is on
-# such a `pod`, and every parameter of `sized_by` has one of the sizes in `rates`. Nothing is inferred for other sizes.
+# `published` holds what others have measured on real chips. A case matches if it has that `kind`, `op` and `params`, runs
+# on a pod that fits `pod`, and every parameter of `sized_by` has one of the sizes in `rates`. Nothing is inferred for other sizes.
 # A rate is for one device, in the summary's `bus` where the op has one, and else in its GB/s or TFLOP/s.
-# `accept` holds a case to it only if the case also has the parameters of `judged_with`.
+# `accept` requires that rate only if the case also has the parameters of `judged_with`.
 v4:
   ray_name: v4
   compiler_name: v4

@@ -336,7 +336,7 @@ def test_hundreds_of_cases_fit_a_terminal(stored):
 @pytest.mark.parametrize(
     ("new", "options", "cause"),
     [
-        ({"platform": "cpu"}, [], "run1 on cpu, so they do not compare"),
+        ({"platform": "cpu"}, [], "run1 on cpu, so they are not comparable"),
         ({}, ["--margin", "5"], "could be a percentage or a ratio"),
         *(({}, [f"--margin={at}"], "expected a percentage or a share") for at in ("x", "-1%", "nan", "")),
         ({}, ["--format", "markdwn"], "Did you mean 'markdown'?"),
@@ -353,7 +353,7 @@ def test_runs_with_nothing_in_common_are_refused_with_the_cause(stored, tmp_path
         stored(case(case_id="other", hosts=8)): "no case in common: `hosts` is 4 in BASE, and 8 in NEW",
         store_rounds(tmp_path / "ab", 1, lambda at: [case()], lambda at: [case()]): "is a run of `xrt ab`",
         str(ROOT / "conf"): "is not a run, and no folder directly inside it is one",
-        stored(status="incomplete", platform=None): "NEW holds none",
+        stored(status="incomplete", platform=None): "NEW holds no case",
         str(tmp_path / "absent"): "absent is not a run",
     }
     for new, cause in causes.items():

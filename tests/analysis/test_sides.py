@@ -9,6 +9,7 @@ from typer.testing import CliRunner
 import xrt
 from xrt.analysis.comparison.verdict import compare_sides
 from xrt.cli.main import app
+from xrt.report.comparison_sections import namer
 
 pytestmark = pytest.mark.any_jax
 
@@ -52,7 +53,7 @@ def test_a_slow_host_is_named_and_an_even_slowdown_names_none(tmp_path):
 def test_the_round_is_the_evidence_however_many_samples_it_has(tmp_path):
     found = judged(tmp_path, 2, wobbling(10, runs=500), wobbling(20, runs=500))
     assert (found["verdict"], found["timings"][0]["low"]) == ("undecided", None)
-    assert found["gaps"] == ["it takes 4 rounds to call a timing slower, and there was no time for them"]
+    assert found["gaps"] == ["it takes 4 rounds to call a timing slower, and ab.budget ran out first"]
 
 
 def test_the_first_look_that_settles_a_timing_stands(tmp_path):
@@ -103,6 +104,21 @@ def test_cases_whose_parameters_differ_are_paired(tmp_path, a, b, pairs):
     assert CliRunner().invoke(app, ["show", str(tmp_path)], catch_exceptions=False).exit_code == 0
 
 
+def test_a_case_names_its_rival_only_if_it_has_several_in_its_own_stage(tmp_path):
+    """The id of a case leaves out its stage, so both stages of B have the same one."""
+    found = judged(
+        tmp_path,
+        1,
+        lambda at: [case(1, stage="swept"), case(2, stage="swept"), case(3, stage="single")],
+        lambda at: [case(9, stage="swept"), case(9, stage="single")],
+    )
+    assert list(map(namer(found), found["timings"])) == [
+        "swept h2d 9 KiB against 1 KiB",
+        "swept h2d 9 KiB against 2 KiB",
+        "single h2d 9 KiB",
+    ]
+
+
 SOAK = {"traits": TRAITS[:-1] + ', "judges_own_speed": true}', "stage": "soak"}
 
 
@@ -114,7 +130,7 @@ SOAK = {"traits": TRAITS[:-1] + ', "judges_own_speed": true}', "stage": "soak"}
         (
             lambda at: [case(2), case(3)],
             [case(4), case(5), case(6)],
-            "B has nothing to set against 2 cases of A",
+            "B has no counterpart for 2 cases of A",
         ),
     ],
 )

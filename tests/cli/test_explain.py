@@ -57,7 +57,9 @@ def test_an_argument_can_be_a_number_or_static():
 
     (partition,) = explained("static:2", "static:'sum'").partitions
     assert (partition.inputs, partition.ops[-1]) == (["float32[4]", "float32[]"], "reduce_sum")
-    with pytest.raises(xrt.InputError, match=r"\(count\).*\nHere, write static: before its value"):
+    with pytest.raises(
+        xrt.InputError, match=r"\(count\).*\nOn the command line, write static: before its value"
+    ):
         explained("2", "static:'sum'")
     with pytest.raises(xrt.InputError, match="or a Python literal such as static:3"):
         explained("static:2", "static:sum")
@@ -83,7 +85,7 @@ def test_it_says_which_meshes_cannot_run_and_that_its_figures_are_bounds(explain
     arguments = ["steps:gathers_its_weights", "--mesh=data=-1,model=4", "--accelerator=v6e-16"]
     said = " ".join(explain(*arguments, cwd=ROOT / "tests").stdout.split())
     assert "Communication on the mesh data=4,model=4 of v6e 4x4" in said
-    assert "Not on data=16,model=1: input 1 has shape [24, 8]" in said
+    assert "Cannot run on data=16,model=1: input 1 has shape [24, 8]" in said
     assert ("are lower bounds" in said, "The TPU compiler may still" in said) == (True, True)
 
 
@@ -94,7 +96,7 @@ def test_it_says_which_meshes_cannot_run_and_that_its_figures_are_bounds(explain
         ({"mesh": "data=-1,model=2"}, "name a slice with --accelerator"),
         ({"topology": "4x4"}, "need --accelerator"),
         ({"accelerator": "v5p", "topology": "16x16x16"}, "up to 1,024 devices"),
-        ({"accelerator": "v6e-16", "mesh": "data,model=3"}, "do not go into the devices"),
+        ({"accelerator": "v6e-16", "mesh": "data,model=3"}, "do not divide the slice's device count"),
         ({"accelerator": "v6e-16", "mesh": "data=3,model=3"}, "does not match the 16 devices"),
     ],
 )

@@ -38,7 +38,7 @@ def test_a_variable_is_taken_as_typed(tmp_path):
         (["--b", "pod.env.A-B=1"], "expected a variable's name"),
         (["--b", "pod.env={A: [1]}"], "pod.env.A: expected one value"),
         (["--b", "pod.env.XLA_USE_IFRT=1"], "set runtime.client instead"),
-        (["--b", "pod.env.A=$HOME/x"], "Ray would replace what follows the $"),
+        (["--b", "pod.env.A=$HOME/x"], "Ray would expand the $"),
         (["--b", "pod.env.HF_TOKEN=abcdefghijk"], "pod.env.HF_TOKEN is a secret"),
         (["pod.env=HF_TOKEN=abcdefghijk"], "as in pod.env.NAME=VALUE"),
         (["pod.env.HF_TOKEN='abcdefghijk"], "check its quotes"),

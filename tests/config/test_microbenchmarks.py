@@ -175,7 +175,7 @@ def test_what_is_left_out_is_named():
 
 def test_a_file_for_another_pod_is_listed_and_not_run(tmp_path):
     assert {case["needs"] for case in plan(older("psum", MESH))["cases"]} == {"16 devices"}
-    assert "for a pod with 16 devices" in CliRunner().invoke(app, ["plan", "theirs.yaml"]).stdout
+    assert "needs a pod with 16 devices" in CliRunner().invoke(app, ["plan", "theirs.yaml"]).stdout
     assert {case["needs"] for case in plan(older("psum", MESH), "pod.accelerator=v6e-16")["cases"]} == {None}
     for command in (["run", "theirs.yaml"], ["plan", "theirs.yaml", "--compile", "pod.accelerator=v6e-4"]):
         refused = CliRunner().invoke(app, command)
@@ -205,11 +205,11 @@ WIDE = {"start": 1, "end": 1000, "increase_by": 1}
     [
         (
             older("naive_attention", {"batch": 1}),
-            "none is one that xrt runs. naive_attention: not a transfer",
+            "supports none of these benchmarks. naive_attention: not a transfer",
         ),
         ({"benchmarks": []}, "expected a list of benchmarks"),
         ({"benchmarks": [{"size": 1}]}, "benchmarks.0: expected a mapping with a `benchmark_name`"),
-        (older("psum", MESH, sweep={}), "benchmarks.0.sweep: this key is of the other grammar"),
+        (older("psum", MESH, sweep={}), "benchmarks.0.sweep: this key belongs to the other config"),
         (older("psum", {"mesh_shape": "4"}), "benchmarks.0.benchmark_sweep_params.0: matrix_dim is missing"),
         (
             older("psum", MESH | {"matrix_dim": 0}),
@@ -231,7 +231,7 @@ WIDE = {"start": 1, "end": 1000, "increase_by": 1}
             "a step of 0 never reaches the end",
         ),
         (older("host_device", {"data_size_mib": 1}, csv_path=3), "benchmarks.0.csv_path: expected text"),
-        (current("gemm", m="SAME_AS_k", k="SAME_AS_m", n=1), "goes round in a circle: m -> k -> m"),
+        (current("gemm", m="SAME_AS_k", k="SAME_AS_m", n=1), "forms a cycle: m -> k -> m"),
         (current("gemm", m="SAME_AS_z", k=1, n=1), "SAME_AS_z names no parameter"),
         (current("gemm", sweep=dict.fromkeys("mkn", WIDE)), "1,000,000,000 cases are more than the limit"),
         (

@@ -413,8 +413,8 @@ def test_the_entrypoint_runs_as_a_ray_job_and_a_retry_carries_on(tmp_path):
         ((*JOB, "accept", "pod={accelerator: v5e}"), "pod.accelerator v5e, but --accelerator is v6e"),
         ((*JOB, "--no-plan", "accept", "smoke"), "expected an override"),
         ((*JOB, "--", "-x.yaml"), "for an option"),
-        ((*JOB, ROOT / "conf" / "smoke.yaml"), "only the files of its image"),
-        ((*JOB, "--name", "a" * 48), "may have 47"),
+        ((*JOB, ROOT / "conf" / "smoke.yaml"), "its image holds only the files of the clone"),
+        ((*JOB, "--name", "a" * 48), "the limit is 47"),
         ((*JOB, "--name", "1st"), "starting with a letter"),
         ((*JOB, "--name", "xrt\n"), "--name: expected"),
         ((*JOB, "--image", ""), "--image: expected"),
@@ -423,12 +423,12 @@ def test_the_entrypoint_runs_as_a_ray_job_and_a_retry_carries_on(tmp_path):
         ((*JOB, "--accelerator", "v9"), "unknown accelerator"),
         ((*JOB, "--chips-per-host", 8), "hold 4 chips"),
         ((*JOB, "--slices", 0), "--slices"),
-        ((*CLUSTER, "--name", "a" * 54), "may have 53"),
+        ((*CLUSTER, "--name", "a" * 54), "the limit is 53"),
         ((*CLUSTER, "accept"), "runs no job"),
         ((*CLUSTER, "--out", "gs://b/run"), "runs no job"),
         (("gce", "--zone", "us-east5-b"), "--project"),
         ((*GCE, "--zone", "us-east5"), "expected a zone"),
-        ((*GCE, "--name", "a" * 38), "may have 37"),
+        ((*GCE, "--name", "a" * 38), "the limit is 37"),
         ((*GCE, *shaped("7x", "2x2x2")), "cannot start 7x"),
         ((*GCE, "--topology", "2x4", "--chips-per-host", 4), "one host of 8 chips"),
         ((*GCE, "--to", ROOT), "--to: cannot write"),
@@ -447,7 +447,7 @@ def test_what_is_left_to_do_is_said_apart_from_the_manifest(tmp_path, monkeypatc
     assert invoke(*JOB, "--image", "r.example/x:1").stderr == ""
     assert "give --image" in invoke(*JOB).stderr
     assert "reads mine.yaml from its image" in invoke(*JOB, "mine.yaml").stderr
-    assert "slices of several hosts" in invoke(*CLUSTER, *shaped("v6e", "2x2", 2)).stderr
+    assert "only for multi-host slices" in invoke(*CLUSTER, *shaped("v6e", "2x2", 2)).stderr
     assert "/results/mine.yaml" in words_of(written(*JOB, "/results/mine.yaml", "--no-plan"))
 
 

@@ -58,12 +58,12 @@ def stuck(*activities, launches=(5, 5, 5), alarm=None):
         ({"failures": dict.fromkeys(HOSTS, RAISED)}, "crashed_gang", None, "every host failed"),
         ({"failures": {2: NO_MEMORY}}, "out_of_memory", 2, "RESOURCE_EXHAUSTED"),
         ({"failures": {1: TAKEN}}, "tpu_held", 1, "pid 7"),
-        ({"failures": {0: CUT_OFF, 1: CUT_OFF}}, "hung_gang", None, "none is accused"),
+        ({"failures": {0: CUT_OFF, 1: CUT_OFF}}, "hung_gang", None, "no host is blamed"),
         (
             stuck(COLLECTIVE, WORKING, COLLECTIVE),
             "hung_host",
             1,
-            "never entered the collective that held hosts 0",
+            "never entered the collective that blocked hosts 0",
         ),
         (stuck(COLLECTIVE, WORKING, COLLECTIVE), "hung_host", 1, "line of host 1"),
         (stuck(COLLECTIVE, COLLECTIVE, BARRIER, launches=(5, 5, 4)), "hung_host", 2, "never entered"),
@@ -75,7 +75,7 @@ def stuck(*activities, launches=(5, 5, 5), alarm=None):
         ),
         (stuck(BARRIER, COLLECTIVE, BARRIER), "hung_gang", None, "host 1 never left"),
         (stuck(WORKING, WORKING, WORKING) | {"unfinished": ()}, "timeout", None, "finished too late"),
-        (stuck(WORKING, WORKING, WORKING), "timeout", None, "none is accused"),
+        (stuck(WORKING, WORKING, WORKING), "timeout", None, "no host is blamed"),
         (
             stuck(BARRIER, COMPILING, BARRIER, alarm=Alarm("", compilers={1})),
             "hung_host",

@@ -130,7 +130,7 @@ def test_the_slices_of_a_devices_track_never_overlap(skewed, tmp_path):
 def test_a_run_with_too_many_samples_keeps_its_spans_and_says_so(tmp_path, monkeypatch):
     monkeypatch.setattr(perfetto, "MOST_SAMPLES", 1000)
     run = generate(tmp_path / "run", hosts=4, runs=2)
-    assert "A trace holds 1,000 samples" in exported(run, "perfetto", tmp_path)[1]
+    assert "samples, which exceed the limit of 1,000" in exported(run, "perfetto", tmp_path)[1]
     assert {track for _, track in tracks(run, tmp_path)} == {"run", "cases"}
 
 

@@ -174,7 +174,7 @@ def test_maps_beyond_the_pages_room_are_left_out_the_most_even_first(open_page, 
     monkeypatch.setattr(maps, "_CELLS_A_PANEL", 1024 * 10)
     monkeypatch.setattr(maps, "_HOSTS_A_SIDE", 128)
     page = open_page(reported(large, tmp_path / "small.html"))
-    assert "the 150 most even maps are left out" in page.locator("#devices").inner_text()
+    assert "leaves out the 150 most uniform maps" in page.locator("#devices").inner_text()
     kept = page.locator("#devices option").all_inner_texts()[1:]
     assert [title.partition(":")[0] for title in kept] == ["host_device"] * 10
     assert "blocks of 2 hosts" in page.locator("#links figcaption").inner_text()
@@ -254,7 +254,7 @@ def test_a_page_that_cannot_be_written_costs_no_verdict(tmp_path):
     assert said == [f"No report: expected the name of a file, found the folder '{run.out}/report.html'"]
 
 
-@pytest.mark.parametrize(("error", "said"), [(KeyboardInterrupt, "told to stop"), (KeyError, "KeyError")])
+@pytest.mark.parametrize(("error", "said"), [(KeyboardInterrupt, "was interrupted"), (KeyError, "KeyError")])
 def test_neither_does_a_signal_or_a_bug_while_it_is_made(monkeypatch, error, said):
     monkeypatch.setattr(document, "page", Mock(side_effect=error))
     messages = []

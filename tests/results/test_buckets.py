@@ -496,7 +496,7 @@ def test_nothing_listening(server, no_hosts, monkeypatch, start):
     ("argument", "expected"),
     [
         ("out=s4://KEY:hush/x@runs/a?{}", "unknown scheme 's4'"),
-        ("out=s3:/KEY:hush/x@runs/a?{}", "a URI starts with s3://"),
+        ("out=s3:/KEY:hush/x@runs/a?{}", "starts with s3:/, which lacks a slash; write s3://"),
         ("out=s3://KEY:hush/x@/a?{}", "it names no bucket"),
         ("out=s3://KEY@runs/a?{}", "expected KEY:SECRET"),
         ("out=s3://KEY:hush/x@runs/a/../b?{}", "a prefix cannot have"),

@@ -43,7 +43,7 @@ def test_a_mesh_keeps_its_names_in_order_through_a_stored_config(written, expect
         ("mesh={data: 0}", "the axis data needs a size"),
         ("mesh={data: two}", "the axis data needs a size"),
         ("mesh={}", "expected a mapping such as"),
-        ("mesh={1: 2}", "an axis has a name such as data"),
+        ("mesh={1: 2}", "expected an axis name such as data"),
         ("mesh=data=2,data=2", "the axis data is named twice"),
         ("axis_types=manual", "unknown axis type 'manual'"),
         ("across_slices=data", "across_slices names an unknown axis 'data'"),

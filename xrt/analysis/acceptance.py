@@ -14,7 +14,7 @@ from xrt.analysis.readings import Like, Readings, Unit
 from xrt.results.tables import Finding
 
 Samples = Mapping[Unit, np.ndarray]
-Slow = Mapping[Unit, float]  # With the seconds that the yardstick took.
+Slow = Mapping[Unit, float]  # Each slow unit, with the seconds that it was compared with.
 
 
 @dataclass(frozen=True)
@@ -23,16 +23,16 @@ class Standard:
     floors: Mapping[str, float] = field(default_factory=dict)
     baseline: Readings | None = None
     published: Published | None = None
-    published_share: float = 0  # The least of a published rate that passes.
+    published_share: float = 0  # The fraction of a published rate that must be reached.
 
 
 @dataclass(frozen=True)
 class Judgement:
     suspects: list[Finding]  # What was slow in every measurement.
     notes: list[Finding]  # What could not be compared.
-    # Those that applied to anything: "peers", "baseline", "published", and the floors' names.
+    # The comparisons that were made: "peers", "baseline", "published", and the floors' names.
     yardsticks: frozenset[str]
-    has_readings: bool  # Otherwise the stage timed nothing that is judged here.
+    has_readings: bool  # False if the stage has no timings that acceptance judges.
 
 
 def judge(measurements: Sequence[Readings], standard: Standard) -> Judgement:
@@ -58,7 +58,7 @@ def judge(measurements: Sequence[Readings], standard: Standard) -> Judgement:
         if standard.baseline is not None and like in standard.baseline:
             used.add("baseline")
             due = _pod_median(standard.baseline[like])
-            # Where there are peers, they show a single slow unit better than another pod's median does.
+            # Peers reveal one slow unit better, so with peers the baseline judges only the pod's median.
             found["the baseline"] = [
                 _beyond(samples, due, due / (1 - standard.tolerance), has_peers) for samples in repeats
             ]
@@ -86,7 +86,7 @@ def _published_seconds(like: Like, standard: Standard) -> float | None:
 def _confirmed(
     like: Like, repeats: Sequence[Samples], found: Mapping[str, Sequence[Slow]]
 ) -> Iterator[Finding]:
-    """A culprit that one yardstick has named is not named again by the next."""
+    """Reports each slow host, device or link once, even if several comparisons find it."""
     named = set()
     for yardstick, slow in found.items():
         always: Collection[Unit] = [unit for unit in slow[0] if all(unit in each for each in slow)]
@@ -114,5 +114,5 @@ def _too_few(like: Like, has_judged_devices: bool) -> Finding:
     rest = "devices were compared only with each other" if has_judged_devices else "nothing was compared"
     return Finding(
         "too_few_peers",
-        f"too few peers to judge a host ({like}): that takes {outliers.FEWEST_HOSTS} hosts, so {rest}",
+        f"too few peers to judge a host ({like}): that needs {outliers.FEWEST_HOSTS} hosts, so {rest}",
     )

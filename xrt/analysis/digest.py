@@ -143,7 +143,7 @@ def _units(timings: Batch | pa.Table, series: np.ndarray, seconds: np.ndarray) -
 
 
 def _waits(units: pa.Table, fabric: str | None) -> Row:
-    """The device that waits least is the one that the others waited for. Slices wait within their ops."""
+    """The device that waited least arrived last. Across slices, a trace cannot separate waits from ops."""
     waits = _numbers(units, "wait_seconds")
     if np.isnan(waits).all() or fabric == fabrics.DCN or not units["collective"][0].as_py():
         return dict.fromkeys(["longest_wait_seconds", "last_host", "last_device"])
@@ -157,12 +157,12 @@ def _numbers(timings: Batch | pa.Table, name: str) -> np.ndarray:
 
 
 def is_link(summary: Mapping[str, Any]) -> bool:
-    """Each pair of such a series was timed by itself, so links compare only with their like."""
+    """Whether each pair was timed separately. Links compare only at the same fabric and hops."""
     return summary["slowest_peer"] is not None
 
 
 def rates(units: pa.Table, seconds: float | None = None) -> dict[str, np.ndarray]:
-    """Of each unit, at its own median unless `seconds` is given. One that does not apply is NaN."""
+    """Each unit's rates at its own median, or at `seconds`. A rate that does not apply is NaN."""
     size, work, ideal, bus_factor, medians = (_numbers(units, name) for name in (*_AMOUNTS, "median_seconds"))
     taken = medians if seconds is None else seconds
     taken = np.where(taken > 0, taken, np.nan)

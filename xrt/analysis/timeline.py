@@ -24,7 +24,7 @@ class Incident(NamedTuple):
 
 
 class HostSpans(NamedTuple):
-    """Of one case. The arrays have an entry for each host that took part."""
+    """When each host ran one case. The arrays have an entry for each host that took part."""
 
     key: CaseKey
     hosts: np.ndarray
@@ -39,7 +39,7 @@ class Clocks:
         offsets = hosts["clock_offset_seconds"].to_numpy()
         self._are_known = ~np.isnan(offsets)  # An older xrt stored none.
         self._error_seconds = float(np.nan_to_num(hosts["clock_error_seconds"].to_numpy()).max(initial=0))
-        # The last row and column stand for every attempt and host beyond the table's.
+        # An extra row and column of NaN catch any attempt or host that the table lacks.
         self._offsets = np.full((attempts.max(initial=0) + 2, numbers.max(initial=0) + 2), np.nan)
         self._offsets[attempts, numbers] = np.nan_to_num(offsets)
 
@@ -85,7 +85,7 @@ def host_spans(run: Run, series: Iterable[Series | SpooledSeries]) -> Iterator[H
 
 
 def incidents(run: Run) -> list[Incident]:
-    """What the driver saw happen, and what it found when a case ended."""
+    """The recorded incidents, and other findings placed at the end of their case."""
     findings = defaultdict(list)
     for at in run.findings.to_pylist():
         findings[at["kind"], at["host"], at["attempt"], at["stage"], at["case_id"]].append(at["message"])

@@ -18,7 +18,7 @@ Topology = Annotated[
     str | None, typer.Option(help="The chips of one slice. Default: the pod type's, or 4x4.")
 ]
 Slices = Annotated[int, typer.Option(min=1, help="How many slices.")]
-ChipsPerHost = Annotated[int | None, typer.Option(help="4 makes a 2x4 slice two hosts.")]
+ChipsPerHost = Annotated[int | None, typer.Option(help="Give 4 to split a 2x4 slice over two hosts.")]
 To = Annotated[str | None, typer.Option(metavar="FILE", help="Write here, and not to standard output.")]
 
 
@@ -69,7 +69,7 @@ def sim(
 def kuberay(
     arguments: Annotated[
         list[str] | None,
-        typer.Argument(metavar="CONFIG KEY=VALUE", help="What a job gives `xrt run`. Default: accept."),
+        typer.Argument(metavar="CONFIG KEY=VALUE", help="The job's arguments to `xrt run`. Default: accept."),
     ] = None,
     accelerator: Accelerator = "v6e",
     topology: Topology = None,
@@ -80,17 +80,27 @@ def kuberay(
         str | None, typer.Option(help="A job's results: gs://BUCKET/RUN, or a folder on --volume.")
     ] = None,
     volume: Annotated[
-        str | None, typer.Option(metavar="CLAIM[:PATH]", help="Mount this on the head, at /results or PATH.")
+        str | None,
+        typer.Option(
+            metavar="CLAIM[:PATH]", help="A volume claim to mount on the head, at /results or PATH."
+        ),
     ] = None,
     image: Annotated[str | None, typer.Option(help="Your build of cluster/Dockerfile.")] = None,
-    name: Annotated[str | None, typer.Option(help="Default: xrt-CONFIG, or xrt for a cluster.")] = None,
-    namespace: Annotated[str | None, typer.Option(help="Default: kubectl's.")] = None,
+    name: Annotated[
+        str | None, typer.Option(help="The resource's name. Default: xrt-CONFIG, or xrt for a cluster.")
+    ] = None,
+    namespace: Annotated[
+        str | None, typer.Option(help="The Kubernetes namespace. Default: kubectl's.")
+    ] = None,
     service_account: Annotated[str | None, typer.Option(help="The pods' Kubernetes account.")] = None,
     node_selector: Annotated[
-        list[str] | None, typer.Option(metavar="LABEL=VALUE", help="Also ask this of each TPU node.")
+        list[str] | None,
+        typer.Option(metavar="LABEL=VALUE", help="A label that each TPU node must also have."),
     ] = None,
     retries: Annotated[int, typer.Option(min=0, max=1000, help="How often a failed job is resumed.")] = 2,
-    plan: Annotated[bool, typer.Option(help="Plan the job first. Needs its files on this machine.")] = True,
+    plan: Annotated[
+        bool, typer.Option(help="Check the job's config first. This needs its files on this machine.")
+    ] = True,
     to: To = None,
 ) -> None:
     """Write a RayJob or a RayCluster for KubeRay on GKE."""

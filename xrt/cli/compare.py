@@ -25,13 +25,13 @@ _A_SIDE = "A run, or a folder of runs."
 
 
 def compare(
-    base: Annotated[str | None, typer.Argument(metavar="BASE", help=f"What came before. {_A_SIDE}")] = None,
-    new: Annotated[str | None, typer.Argument(metavar="NEW", help=f"What is judged. {_A_SIDE}")] = None,
+    base: Annotated[str | None, typer.Argument(metavar="BASE", help=f"The baseline. {_A_SIDE}")] = None,
+    new: Annotated[str | None, typer.Argument(metavar="NEW", help=f"The runs to check. {_A_SIDE}")] = None,
     more_base: Annotated[
-        list[str] | None, typer.Option("--base", metavar="RUN", help="Adds to BASE. It repeats.")
+        list[str] | None, typer.Option("--base", metavar="RUN", help="Add a run to BASE. Repeatable.")
     ] = None,
     more_new: Annotated[
-        list[str] | None, typer.Option("--new", metavar="RUN", help="Adds to NEW. It repeats.")
+        list[str] | None, typer.Option("--new", metavar="RUN", help="Add a run to NEW. Repeatable.")
     ] = None,
     margin: Margin = None,
     form: Annotated[
@@ -52,7 +52,7 @@ def compare(
         from xrt.report.comparison import as_markdown, print_comparison
 
         before, after = _runs("BASE", base, more_base), _runs("NEW", new, more_new)
-        # So that a folder can be the base of a run that is in it.
+        # A run on both sides counts only as NEW, so a run can be compared with its own folder.
         earlier = [run for run in before if all(run.id != other.id for other in after)]
         found = verdict.compare(earlier or before, after, share)
     if chosen == "terminal":

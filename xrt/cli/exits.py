@@ -17,22 +17,26 @@ BAD_INPUT = 2
 FOR_STATUS = {"passed": 0, "failed": 1, "incomplete": 3}
 
 
+def print_error(message: str) -> None:
+    print(f"xrt: {printable(redacted(message))}", file=sys.stderr)
+
+
 @contextlib.contextmanager
 def plain_errors(*also_incomplete: type[Exception]) -> Iterator[None]:
     expected: tuple[type[Exception], ...] = (InputError, StoreError, *also_incomplete)
     try:
         yield
     except expected as error:
-        print(f"xrt: {printable(redacted(str(error)))}", file=sys.stderr)
+        print_error(str(error))
         sys.exit(BAD_INPUT if isinstance(error, InputError) else FOR_STATUS["incomplete"])
 
 
 def end_unread(error: StoreError | KeyboardInterrupt) -> NoReturn:
-    """Ends `run` or `resume` when there is no stored run to take the last line from."""
+    """Ends `run` or `resume` when the run cannot be read, and still prints the final JSON line."""
     out = platform = None
     if isinstance(error, StoreError):
         out, platform = error.out, error.platform
-        print(f"xrt: {printable(redacted(str(error)))}", file=sys.stderr)
+        print_error(str(error))
     if out:
         print(f"To go on: xrt resume {printable(shlex.quote(out))}")
     print(json.dumps({"status": "incomplete", "platform": platform, "out": out}), flush=True)

@@ -13,36 +13,46 @@ from xrt.report import text
 
 def explain(
     function: Annotated[
-        str, typer.Argument(metavar="MODULE:FUNCTION", help="From a mesh to an xrt.Sharded, unless --arg.")
+        str,
+        typer.Argument(
+            metavar="MODULE:FUNCTION",
+            help="Takes a mesh and returns an xrt.Sharded. With --arg, any JAX function.",
+        ),
     ],
     mesh: Annotated[
         str | None,
         typer.Option(
-            metavar="AXES", help="Such as data=-1,model=4 or 2x4. On a slice, data,model takes the best."
+            metavar="AXES",
+            help="Such as data=-1,model=4 or 2x4. With --accelerator, data,model picks the best sizes.",
         ),
     ] = None,
     axis_types: Annotated[
-        str | None, typer.Option(metavar="TYPES", help="explicit, or such as data=explicit.")
+        str | None,
+        typer.Option(metavar="TYPES", help="explicit for all axes, or for one, as in data=explicit."),
     ] = None,
     accelerator: Annotated[
         str | None,
-        typer.Option(metavar="TPU", help="Of the slice to explain it for, such as v6e or v6e-256."),
+        typer.Option(metavar="TPU", help="The TPU generation or pod type, such as v6e or v6e-256."),
     ] = None,
     topology: Annotated[
-        str | None, typer.Option(metavar="SIZES", help="Of that slice, such as 16x16.")
+        str | None, typer.Option(metavar="SIZES", help="The chips of one slice, such as 16x16.")
     ] = None,
-    slices: Annotated[int, typer.Option(min=1, metavar="COUNT", help="How many such slices.")] = 1,
+    slices: Annotated[int, typer.Option(min=1, metavar="COUNT", help="The number of slices.")] = 1,
     across_slices: Annotated[
-        str | None, typer.Option(metavar="AXIS", help="The axis that crosses them.")
+        str | None, typer.Option(metavar="AXIS", help="The mesh axis that crosses slices.")
     ] = None,
     rank: Annotated[bool, typer.Option(help="Try every mesh of the slice with these axes.")] = True,
     arg: Annotated[
         list[str] | None,
-        typer.Option(metavar="ARRAY", help="Each argument of a plain function: float32[8,8], host:int32[4]."),
+        typer.Option(
+            metavar="ARRAY",
+            help="An argument of a plain function, such as float32[8,8] or host:int32[4]. Repeatable.",
+        ),
     ] = None,
     target: Annotated[str, typer.Option(metavar="PLATFORM", help="tpu, cuda or cpu.")] = "tpu",
     compiler: Annotated[
-        str | None, typer.Option(metavar="TPU", help="Also ask the real compiler for this, such as v6e.")
+        str | None,
+        typer.Option(metavar="TPU", help="Also check the ops with this generation's compiler, such as v6e."),
     ] = None,
     code: Annotated[bool, typer.Option("--code", help="Also print the generated executor.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,

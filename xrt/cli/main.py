@@ -27,7 +27,9 @@ app = _Command(
 app.add_typer(cluster.app, name="cluster")
 
 ConfigName = Annotated[str, typer.Argument(metavar="CONFIG", help="A name from `xrt list`, or a YAML file.")]
-Overrides = Annotated[list[str] | None, typer.Argument(metavar="KEY=VALUE", help="Such as pod.hosts=4.")]
+Overrides = Annotated[
+    list[str] | None, typer.Argument(metavar="KEY=VALUE", help="Config overrides, such as pod.hosts=4.")
+]
 RunPath = Annotated[str, typer.Argument(metavar="RUN", help="A run's folder or URI.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
@@ -58,17 +60,19 @@ def run(config: ConfigName, overrides: Overrides = None) -> NoReturn:
 
 @app.command()
 def ab(
-    config: Annotated[str, typer.Argument(metavar="CONFIG", help="As for `run`, or a stored run.")],
+    config: Annotated[
+        str, typer.Argument(metavar="CONFIG", help="A config, or a stored run whose config to use.")
+    ],
     overrides: Overrides = None,
     a: Annotated[
-        list[str] | None, typer.Option("--a", metavar="KEY=VALUE", help="For side A. It repeats.")
+        list[str] | None, typer.Option("--a", metavar="KEY=VALUE", help="An override for side A. Repeatable.")
     ] = None,
     b: Annotated[
-        list[str] | None, typer.Option("--b", metavar="KEY=VALUE", help="For side B. It repeats.")
+        list[str] | None, typer.Option("--b", metavar="KEY=VALUE", help="An override for side B. Repeatable.")
     ] = None,
     margin: compare.Margin = None,
     budget: Annotated[
-        str | None, typer.Option(metavar="SECONDS", help="How long rounds may be added for. 300 by default.")
+        str | None, typer.Option(metavar="SECONDS", help="Stop adding rounds after this long. Default: 300.")
     ] = None,
 ) -> NoReturn:
     """Run two settings in turns on one pod, and say whether B is slower than A or changes the results.
@@ -84,7 +88,7 @@ def resume(
     path: RunPath,
     overrides: Annotated[
         list[str] | None,
-        typer.Argument(metavar="KEY=VALUE", help="Of timeouts.*, retry.* and ab.budget alone."),
+        typer.Argument(metavar="KEY=VALUE", help="Only timeouts.*, retry.* and ab.budget may change."),
     ] = None,
 ) -> NoReturn:
     """Finish an interrupted run: run its pending and errored cases. Exits as `run` does."""
@@ -96,10 +100,12 @@ def test(
     path: Annotated[str, typer.Argument(metavar="PATH", help="A folder, a file, or FILE::TEST.")],
     arguments: Annotated[
         list[str] | None,
-        typer.Argument(metavar="KEY=VALUE | OPTION", help="Such as pod.hosts=4, and pytest's -k sharding."),
+        typer.Argument(
+            metavar="KEY=VALUE | OPTION", help="Overrides such as pod.hosts=4, and pytest's options."
+        ),
     ] = None,
 ) -> NoReturn:
-    """Run your pytest suite on every host of a pod in step. Exits as `run` does."""
+    """Run your pytest suite on every host of a pod in lockstep. Exits as `run` does."""
     from xrt.config.load import suite_config
 
     with exits.plain_errors():
@@ -120,9 +126,9 @@ def _drive(command: str, source: str | dict[str, Any], overrides: list[str], **s
         try:
             print_summary(result, text.console())
         except StoreError as error:  # The verdict is stored, and stands.
-            print(f"xrt: no summary: {error}", file=sys.stderr)
+            exits.print_error(f"no summary: {error}")
     print(json.dumps(outcome(result)), flush=True)
-    atexit.register(gc.freeze)  # Python would go through all that JAX and Ray imported, only to end.
+    atexit.register(gc.freeze)  # Skips a slow final collection of all that JAX and Ray imported.
     sys.exit(exits.FOR_STATUS[result.status])
 
 
@@ -185,7 +191,9 @@ app.command()(compare.compare)
 @app.command()
 def report(
     path: RunPath,
-    to: Annotated[str | None, typer.Option(metavar="PATH", help="In place of RUN/report.html.")] = None,
+    to: Annotated[
+        str | None, typer.Option(metavar="PATH", help="Where to write. Default: RUN/report.html.")
+    ] = None,
 ) -> None:
     """Write a stored run, or the history of a folder of runs, as one HTML page that works offline."""
     from xrt.report.page.document import write_history, write_page
@@ -214,10 +222,10 @@ app.command()(explain.explain)
 @app.command("list")
 def list_catalogue(
     kinds: Annotated[
-        list[str] | None, typer.Argument(metavar="KIND", help="A name, or MODULE:CLASS.")
+        list[str] | None, typer.Argument(metavar="KIND", help="A stage kind's name, or MODULE:CLASS.")
     ] = None,
 ) -> None:
-    """List the configs, flag sets, stage kinds and checks, or just those kinds."""
+    """List the configs, flag sets, stage kinds and checks, or only the stage kinds that you name."""
     with exits.plain_errors():
         from xrt.orchestrator.planning.catalogue import describe_catalogue
         from xrt.report.listings import print_catalogue

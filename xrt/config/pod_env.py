@@ -37,19 +37,19 @@ def _value(name: str, value: object) -> str:
     text = str(value).lower() if isinstance(value, bool) else str(value)
     if _EXPANDED_BY_RAY.search(text):
         raise InputError(
-            f"pod.env.{name}: Ray would replace what follows the $ on the hosts. "
+            f"pod.env.{name}: Ray would expand the $ as a variable on the hosts. "
             "For one of the driver's variables, write ${oc.env:NAME}"
         )
     return text
 
 
 def without_secrets(variables: Mapping[str, str]) -> dict[str, str]:
-    """As a run stores them."""
+    """The variables as a run stores them."""
     return {name: HIDDEN if holds_secret(name, value) else value for name, value in variables.items()}
 
 
 def with_secrets(stored: Mapping[str, str]) -> dict[str, str]:
-    """Takes what a run did not store from this process's environment."""
+    """Fills in the hidden values from this process's environment."""
     hidden = [name for name, value in stored.items() if value == HIDDEN]
     if unset := [name for name in hidden if name not in os.environ]:
         raise InputError(

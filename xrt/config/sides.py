@@ -49,14 +49,14 @@ def load_sides(
 
 
 def _refuse_hidden_code(folders: str) -> None:
-    """Both sides would import the same code, and so seem equal."""
+    """Rejects a module that the working directory shadows, since both sides would import the same code."""
     for folder in map(Path, filter(None, folders.split(os.pathsep))):
         if not folder.exists():
             raise InputError(f"pod.env.PYTHONPATH: {folder} does not exist")
         if not folder.samefile(".") and (hidden := _modules(folder) & _modules(Path())):
             raise InputError(
                 f"pod.env.PYTHONPATH: the working directory has its own {min(hidden)}, which would be "
-                f"imported in place of the one in {folder}. Run this from a folder that holds neither"
+                f"imported in place of the one in {folder}. Run this from a folder with neither side's code"
             )
 
 
@@ -65,7 +65,7 @@ def _modules(folder: Path) -> set[str]:
 
 
 def overrides_between(base: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
-    """Those that turn one stored config into the other, as far as sides may differ."""
+    """The overrides that turn `base` into `new`, among the keys in which two sides may differ."""
     values = dict(flattened(new))
     keys = (key for key in _unequal(base, new) if _is_own(key) and not key.startswith("stages."))
     return [f"{key}={_written(values.get(key))}" for key in keys]

@@ -21,7 +21,7 @@ _MERGE = object()
 
 
 def parse(text: str) -> Any:
-    """Raises ValueError, which says where. An alias is the very object of its anchor."""
+    """Raises ValueError with the line number. An alias returns the same object as its anchor."""
     builder = _Builder()
     try:
         for event in yaml.parse(text, yaml.CSafeLoader):
@@ -41,7 +41,7 @@ def _cause(problem: str, text: str, number: int) -> str:
     lines = text.splitlines()[: number + 1] or [""]
     if re.match(r" *\t", lines[-1]):
         return "this line is indented with a tab; use spaces"
-    # Pasted from a page, it looks like any other, and the parser stumbles only on a later line.
+    # A pasted no-break space is invisible, and the parser fails only on a later line.
     if odd := [at for at, line in enumerate(lines, start=1) if re.search(r"(^ *|[:-])\xa0", line)]:
         return f"{problem}; line {odd[0]} has a no-break space where YAML needs a plain one"
     return f"{problem}, in {without_assigned_secrets(lines[-1]).strip()[:40]!r}"
@@ -65,7 +65,7 @@ class _Open:
 
 
 class _Builder:
-    """PyYAML's own can neither count as it goes nor name a key, and takes three times as long."""
+    """Replaces PyYAML's builder, which cannot count values or name a key, and takes three times as long."""
 
     def __init__(self) -> None:
         self.document: Any = None
@@ -82,7 +82,7 @@ class _Builder:
             self._add(event, value, weight, 0)
         elif isinstance(event, yaml.CollectionStartEvent):
             if event.tag:
-                self._refuse(event, f"the tag {event.tag} is not read")
+                self._refuse(event, f"the tag {event.tag} is not supported")
             if len(self._open) == MAX_DEPTH:
                 self._refuse(event, _TOO_DEEP)
             self._open.append(_Open(isinstance(event, yaml.MappingStartEvent), event.anchor, self._values))
@@ -94,7 +94,7 @@ class _Builder:
             self._add(event, value, 1, ended.height)
         elif isinstance(event, yaml.AliasEvent):
             if event.anchor not in self._anchors:
-                self._refuse(event, f"*{event.anchor} names no anchor that has ended before it")
+                self._refuse(event, f"*{event.anchor} refers to no complete anchor above it")
             self._add(event, *self._anchors[event.anchor])
         elif isinstance(event, yaml.DocumentStartEvent):
             self._documents += 1
@@ -113,7 +113,7 @@ class _Builder:
         if tag != f"{_TAG}str" and _ODD_BASE.fullmatch(text):
             self._refuse(event, f"{text} is ambiguous; write a plain decimal number, or quote it as text")
         if tag not in (None, f"{_TAG}str", f"{_TAG}int", f"{_TAG}float"):
-            self._refuse(event, f"the tag {tag} is not read")
+            self._refuse(event, f"the tag {tag} is not supported")
         tag = tag or self._scalars.resolve(yaml.ScalarNode, text, (True, False))
         if (kind := tag.removeprefix(_TAG)) not in ("int", "float", "bool", "null"):
             return _MERGE if kind == "merge" and self._open and self._open[-1].wants_key else text

@@ -27,7 +27,7 @@ _OWN_KEYS = {
 
 @dataclass(frozen=True)
 class Job:
-    """As the flags gave them."""
+    """The job's command-line options, not yet checked."""
 
     arguments: Sequence[str]
     out: str | None
@@ -49,14 +49,16 @@ def entrypoint(job: Job, out: str, shape: SliceShape, slices: int, say: Callable
     # The pod comes last, so that an override of its whole section cannot undo it.
     command = " ".join(map(_shell_word, ["python", "-m", "xrt", "run", job.config, *overrides, *pod]))
     if job.plan:
-        # A mistake that is found only in the cluster costs a slice's start-up, and that for every retry.
+        # A mistake that is found only in the cluster costs a slice's start-up for every retry.
         from xrt.orchestrator.planning.preview import describe_plan
 
         _refuse_another_slice(load_config(job.config, overrides).pod, shape, slices)
         _check_place(job.config, say)
         for case in describe_plan(load_config(job.config, [*overrides, *pod]))["cases"]:
             if case["needs"]:
-                raise InputError(f"stages.{case['stage']} needs {case['needs']}, and not {slices} x {shape}")
+                raise InputError(
+                    f"stages.{case['stage']} needs {case['needs']}, but the pod is {slices} x {shape}"
+                )
     return command
 
 
@@ -96,7 +98,7 @@ def _check_place(config: str, say: Callable[[str], None]) -> None:
         return
     if os.path.normpath(config).startswith(("/", "../", "~")):
         raise InputError(
-            f"a job sees only the files of its image, which are the clone's, and not {config}. "
-            "Give a path relative to the clone's root, or --no-plan if the head has this one."
+            f"the job cannot read {config}, because its image holds only the files of the clone. "
+            "Give a path relative to the clone's root, or --no-plan if the head has this file."
         )
-    say(f"The job reads {config} from its image. Build that after the file's last change.")
+    say(f"The job reads {config} from its image. Rebuild the image whenever that file changes.")

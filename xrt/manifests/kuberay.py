@@ -20,7 +20,7 @@ _kind = values.choice("kind", ("job", "cluster"), {"rayjob": "job", "raycluster"
 
 @dataclass(frozen=True)
 class Pods:
-    """As the flags gave them."""
+    """The pods' command-line options, not yet checked."""
 
     image: str | None
     namespace: str | None
@@ -57,7 +57,7 @@ def kuberay_manifest(
     if pods.image is None:
         say(f"No registry has the image {_LOCAL_IMAGE}. Build and push cluster/Dockerfile, and give --image.")
     if slices > 1 and shape.hosts == 1:
-        say("GKE documents runs over several slices only for slices of several hosts.")
+        say("GKE documents multislice only for multi-host slices, and these slices have one host each.")
     return render("kuberay", shape, slices, name=name, entrypoint=command, retries=job.retries, **fields)
 
 

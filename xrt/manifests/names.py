@@ -20,7 +20,7 @@ class Rule:
 
     def check(self, flag: str, text: str) -> str:
         if len(text) > self.longest:
-            raise InputError(f"{flag}: {text!r} has {len(text)} characters, and may have {self.longest}")
+            raise InputError(f"{flag}: {text!r} has {len(text)} characters, but the limit is {self.longest}")
         if not re.fullmatch(self.pattern, text, re.ASCII):
             raise InputError(f"{flag}: expected {self.expected}, found {text!r}")
         return text

@@ -36,12 +36,10 @@ def lasting_place(out: str | None, volume: Volume | None) -> str:
             "give --out gs://BUCKET/RUN, or --volume CLAIM --out RUN"
         )
     path = posixpath.normpath(posixpath.join(volume.mount, out))
-    # The volume's own top will not do: a new disk already holds lost+found.
+    # The volume's root is not allowed: a new disk already holds lost+found.
     if PurePosixPath(volume.mount) not in PurePosixPath(path).parents:
         raise InputError(f"--out: {out!r} is not a folder inside the volume, which is at {volume.mount}")
-    if "${" in path:
-        raise InputError(f"--out: xrt would read the '${{' in {path!r} as a reference to a config key")
-    return path
+    return _not_interpolated(path)
 
 
 def _in_bucket(location: str) -> str:
@@ -50,6 +48,10 @@ def _in_bucket(location: str) -> str:
         raise InputError(f"--out: expected a bucket, gs://BUCKET/RUN or s3://BUCKET/RUN; found {location!r}")
     if without_keys(location) != location:
         raise InputError("--out: anyone who can read the job would see these keys; give the pods a role")
+    return _not_interpolated(location)
+
+
+def _not_interpolated(location: str) -> str:
     if "${" in location:
         raise InputError(f"--out: xrt would read the '${{' in {location!r} as a reference to a config key")
     return location

@@ -1,4 +1,4 @@
-"""Decides which cases a drill strikes."""
+"""Decides which cases a drill injects its fault into."""
 
 import time
 from collections.abc import Mapping
@@ -22,7 +22,7 @@ _STRIKES = "drill_strikes"
 def check_drill(
     drill: DrillConfig, sweeps: Mapping[str, ExpandedStage], hosts: int | None, shape: PodShape | None = None
 ) -> None:
-    """Refuses a drill that could do nothing, since the run would pass and the alert would seem broken."""
+    """Rejects a drill that can have no effect, since the run would pass and the alert would seem broken."""
     if drill.kind is None:
         return
     if hosts is not None and (drill.host or 0) >= hosts:
@@ -40,13 +40,13 @@ def check_drill(
                 "Devices are numbered over the whole pod, so drill.device is enough"
             )
     if drill.kind == "diverge" and hosts == 1:
-        raise InputError("drill.kind is diverge, but one host has no other to differ from")
+        raise InputError("drill.kind is diverge, which needs at least two hosts, but the pod has one")
     if drill.stage and (why := _why_immune(drill, sweeps[drill.stage].stages[0])):
         raise InputError(f"drill.kind is {drill.kind}, but the stage {drill.stage} {why}")
 
 
 def arm(drill: DrillConfig, store: RunStore, planned: PlannedCase, shape: PodShape) -> DrillConfig | None:
-    """The drill, if it is to strike this case. The count is stored first, so a resumed run keeps it."""
+    """Returns the drill if it applies to this case. The count is stored first, so a resume keeps it."""
     case, strikes, host = planned.case, store.manifest.get(_STRIKES, 0), _host_of(drill, shape)
     is_aimed = drill.kind and drill.stage in (None, case.stage) and host in shape.choose(case.hosts)
     if not is_aimed or _why_immune(drill, planned.stage) or (drill.kind in FATAL and strikes >= drill.times):
@@ -58,13 +58,13 @@ def arm(drill: DrillConfig, store: RunStore, planned: PlannedCase, shape: PodSha
 
 
 def is_due(drill: DrillConfig, share_done: float) -> bool:
-    """In a long stage, a host is lost or slows down only when there is something to keep and compare with."""
+    """A long stage delays a fatal or slow drill to half-way, so that it has earlier results to use."""
     return drill.kind not in (*FATAL, "slow") or share_done >= 1 / 2
 
 
 def why_missed(drill: DrillConfig, store: RunStore) -> str | None:
     if drill.kind is not None and _STRIKES not in store.manifest:
-        return "no case that ran was one that the drill could strike"
+        return "the drill injected no fault, because it applied to none of the cases that ran"
     if drill.kind != "corrupt" or any(case.status == "failed" for case in store.cases.values()):
         return None
     has_flipped = FLIPS in store.read("metrics", store.cases)["name"].to_pylist()
@@ -77,9 +77,9 @@ def _host_of(drill: DrillConfig, shape: PodShape) -> int:
 
 def _why_immune(drill: DrillConfig, stage: Stage) -> str | None:
     if isinstance(stage, LaunchingStage):
-        return "runs in processes of its own"
+        return "runs in separate processes, which a drill cannot reach"
     if drill.kind == "diverge" and not stage.runs_programs:
-        return "runs no program"
+        return "runs no compiled program"
     if drill.kind == "slow" and not (stage.is_timed or isinstance(stage, LongStage)):
-        return "times nothing"
+        return "takes no timed samples"
     return None

@@ -43,7 +43,7 @@ class Request:
     """The options of `xrt explain`, as they were typed."""
 
     function: str
-    arguments: Sequence[str] = ()  # With these, `function` is no target but the function itself.
+    arguments: Sequence[str] = ()  # If given, `function` is a plain JAX function and not a target.
     platform: str = "tpu"
     compiler: str | None = None
     mesh: str | None = None
@@ -56,7 +56,7 @@ class Request:
 
 
 def explain_named(request: Request, say: Callable[[str], None]) -> tuple[Explanation, dict[str, Any]]:
-    """What leaves the devices, and for a target on several, what it communicates."""
+    """Returns the ops that fall back to the host, and a multi-device target's communication."""
     name, shape = values.parse("the function", target_text, request.function), _slice(request)
     axes, free = _axes(request, shape)
     study: dict[str, Any] = {}
@@ -71,7 +71,7 @@ def explain_named(request: Request, say: Callable[[str], None]) -> tuple[Explana
         raise InputError(str(error)) from None
     except NotStaticError as error:
         raise InputError(
-            f"{error}\nHere, write {_STATIC} before its value, as in --arg {_STATIC}3."
+            f"{error}\nOn the command line, write {_STATIC} before its value, as in --arg {_STATIC}3."
         ) from None
 
 
@@ -81,10 +81,10 @@ def _slice(request: Request) -> SliceShape | None:
             raise InputError("--topology and --slices need --accelerator, such as v6e")
         return None
     if request.arguments:
-        raise InputError("--accelerator is for a target, since an --arg has no sharding")
+        raise InputError("--accelerator needs a function that returns an xrt.Sharded, so it excludes --arg")
     shape = choose_shape(request.accelerator, request.topology, None)
     if (devices := _size(shape, request.slices).devices) > _MOST_DEVICES:
-        raise InputError(f"xrt explain takes up to {_MOST_DEVICES:,} devices, and that is {devices:,}")
+        raise InputError(f"xrt explain takes up to {_MOST_DEVICES:,} devices, but that pod has {devices:,}")
     return shape
 
 
@@ -93,14 +93,16 @@ def _size(shape: SliceShape, slices: int) -> GroupSize:
 
 
 def _axes(request: Request, shape: SliceShape | None) -> tuple[MeshAxes, list[str]]:
-    """With the axes that were named without a size. Each of those stands here as 1."""
+    """Returns the mesh, and the axes whose sizes xrt must choose. Those axes have size 1 for now."""
     parts = [at.strip() for at in (request.mesh or ONE_AXIS).strip(" {}").replace(":", "=").split(",")]
     free = [at for at in parts if AXIS_NAME.fullmatch(at)]
     mesh = values.parse("--mesh", mesh_text, ",".join(f"{at}=1" if at in free else at for at in parts))
     types = values.parse("--axis-types", axis_types_text, request.axis_types)
     axes = values.parse("--mesh", lambda _: MeshAxes.of(str(mesh), types, request.across_slices), None)
     if free and not (shape and request.ranks):
-        raise InputError(f"--mesh: the axis {free[0]} needs a size, unless a slice's meshes are ranked")
+        raise InputError(
+            f"--mesh: the axis {free[0]} needs a size; xrt chooses one only with --accelerator and --rank"
+        )
     if shape and not free:
         return values.parse("--mesh", axes.fitted, _size(shape, request.slices)), []
     if not shape and -1 in axes.sizes and axes.names[0] != "x":
@@ -120,17 +122,17 @@ def _studied(
     request: Request,
     say: Callable[[str], None],
 ) -> tuple[MeshAxes, dict[str, Any]]:
-    """On the mesh that was given, or else on the best."""
+    """Studies the target on the given mesh, or on the best mesh if some sizes were left open."""
     meshes = [axes]
     if shape and request.ranks:
         meshes = list(ranking.candidates(axes, free or axes.names, _size(shape, request.slices)))
     if not meshes:
-        raise InputError(f"--mesh: the sizes in {request.mesh} do not go into the devices of the slice")
+        raise InputError(f"--mesh: the sizes in {request.mesh} do not divide the slice's device count")
     outcomes = ranking.study_all(name, meshes, shape, request.slices, say)
     rows = ranking.ranked(outcomes, shape) if shape else {}
     chosen = next(iter(rows)) if free else axes
     if isinstance(study := outcomes[chosen], PartitioningError):
-        say(f"What it communicates is not known: {study}")
+        say(f"xrt could not read the function's collectives: {study}")
         return chosen, {}
     if isinstance(study, UserError):
         raise _with_hint(study)
@@ -200,7 +202,7 @@ def _unexpected(text: str) -> ValueError:
 
 
 def _array(match: re.Match[str]) -> object:
-    """Takes no memory."""
+    """Describes the array without allocating it."""
     try:
         dtype, shape = jnp.dtype(match[2]), tuple(map(int, re.findall(r"\d+", match[3])))
     except TypeError:

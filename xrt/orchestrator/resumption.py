@@ -1,4 +1,4 @@
-"""What must stay the same for a run to go on. Results of two set-ups in one run could not be trusted."""
+"""Checks that a resumed run has the same set-up, so that one run never mixes results from two."""
 
 import json
 from collections.abc import Collection, Mapping, Sequence
@@ -21,21 +21,21 @@ from xrt.results.layout import CaseKey
 from xrt.results.locations import with_keys_of, without_keys
 from xrt.results.run import Run
 
-# These change no result.
+# These keys affect no result, so a resume may change them.
 _FREE_KEYS = ("out", "resume", "timeouts", "retry", "ab.budget")
 _CHANGES_SHOWN = 8
 _LONGEST_SHOWN = 200
 
 
 def storable(config: Config) -> dict[str, Any]:
-    """Holds no secret."""
+    """The config as a run stores it, without secrets."""
     config = _with_baseline(config, config.accept.baseline and without_keys(config.accept.baseline))
     pod = replace(config.pod, env=pod_env.without_secrets(config.pod.env))
     return asdict(replace(config, out=config.out and without_keys(config.out), pod=pod))
 
 
 def description(config: Config, sides: Mapping[str, SideConfig]) -> dict[str, Any]:
-    """What run.json says of them."""
+    """The entries of run.json for the config and for the sides of `xrt ab`."""
     stored = {side: {"given": list(at.given), "config": storable(at.config)} for side, at in sides.items()}
     return {"config": storable(config)} | ({"sides": stored} if sides else {})
 
@@ -50,19 +50,19 @@ def to_resume(run: Run, overrides: Sequence[str]) -> tuple[Config, dict[str, Sid
 
 
 def to_run_again(run: Run, overrides: Sequence[str]) -> Config:
-    """Its config, for a new run."""
+    """The stored run's config, adapted for a new run."""
     return _config_of(run, run.config | {"out": None, "resume": False}, overrides)
 
 
 def _config_of(run: Run, stored: Mapping[str, Any], overrides: Sequence[str]) -> Config:
-    """`stored` is that of the run, or of one of its sides."""
+    """`stored` is the config of the run, or of one of its sides."""
     config = restore_config(stored, overrides)
     config = replace(config, pod=replace(config.pod, env=pod_env.with_secrets(config.pod.env)))
     if baseline := config.accept.baseline:  # It was stored without its keys.
         config = _with_baseline(config, with_keys_of(run._folder.address, baseline))
     if config.pipeline in named_pipelines():
         return config
-    # A job's folder is a new one each time, and a shell may stand elsewhere.
+    # The working directory may have changed, as it does for every Ray job.
     path = Path(config.pipeline)
     places = [Path(run._started_in or "") / path, path, Path(path.name), Path("pipelines", path.name)]
     return replace(config, pipeline=str(next(filter(Path.is_file, places), path)))
@@ -94,12 +94,12 @@ def target_like(run: Run, target: Target) -> Target:
         {} if target.pod.platform == "auto" else {"pod.platform": target.pod.platform}
     )
     if changes := _changes(then, then | now):
-        raise _refusal(run.out, f"from here, the config leads to another pod: {changes}")
+        raise _refusal(run.out, f"in this environment the config selects another pod: {changes}")
     return pinned(target, run.pod, run.platform or target.pod.platform)
 
 
 def pinned(target: Target, pod: Mapping[str, Any], platform: str) -> Target:
-    """Asks for that very pod. Otherwise a cluster that has lost a node would give a smaller one."""
+    """Fixes the pod's shape. Otherwise a cluster that has lost a node would give a smaller pod."""
     shape = {name: pod[name] for name in ("hosts", "accelerator", "topology") if name in pod}
     return replace(target, pod=replace(target.pod, platform=platform, **shape))
 

@@ -25,7 +25,7 @@ _VALUE_NAME = re.compile(r"%(\d+|\w+_\d+)\b")
 
 
 def failed_checks(checks: pa.Table, outputs: Sequence[Mapping[str, Any]] = ()) -> list[Finding]:
-    """A device whose failure the rows of `outputs` explain gets no finding of its own."""
+    """A device gets no separate finding if a row of `outputs` already covers its failure."""
     failed = checks.filter(pc.invert(checks["passed"])).to_pylist()
     leaves = worst_first(row for row in outputs if row["passed"] is False)
     explained = {device for row in leaves for device in row["devices"]}
@@ -53,7 +53,7 @@ def failed_checks(checks: pa.Table, outputs: Sequence[Mapping[str, Any]] = ()) -
 def _failed_outputs(
     check: str, leaves: Sequence[Mapping[str, Any]], hosts: Mapping[int, int]
 ) -> Iterator[Finding]:
-    """Hosts are blamed one by one only if they are few. Otherwise the fault is the program's."""
+    """Blames individual hosts only if at most half are wrong. Otherwise the program is at fault."""
     wrong = [row for row in leaves if row["share"] is not None]
     at_fault = sorted({hosts[device] for row in wrong for device in row["devices"]})
     are_few = 2 * len(at_fault) <= len(set(hosts.values())) or len(at_fault) == 1
@@ -75,7 +75,7 @@ def _failed_outputs(
 
 
 def _others(leaves: Sequence[object]) -> str:
-    return f"; likewise {plural(len(leaves) - 1, 'more output')}" if len(leaves) > 1 else ""
+    return f"; the same goes for {plural(len(leaves) - 1, 'more output')}" if len(leaves) > 1 else ""
 
 
 def why_stopped(stage: str, stops: Mapping[int, CaseStopError], drivers: Fingerprint) -> list[Finding]:
@@ -116,11 +116,11 @@ def _odd_ones(what: str, camps: Mapping[str, Sequence[int]], drivers: str | None
 
 
 def _diff(usual: str, odd: str, usual_name: str, odd_name: str) -> str:
-    # One more op renumbers every later value, which would bury it.
+    # One extra op renumbers every later value, which would hide that op in the diff.
     unnumbered = [_VALUE_NAME.sub("%_", text) for text in (usual, odd)]
     before, after = (text.splitlines() for text in (unnumbered if len(set(unnumbered)) > 1 else (usual, odd)))
     whole = difflib.unified_diff(before, after, usual_name, odd_name, n=1, lineterm="")
-    # Each side is cut by itself, so that a long one cannot crowd out the other.
+    # Each side is truncated separately, so that a long side cannot crowd out the other.
     sides = (_first(list(side), _SIDE_LINES) for _, side in itertools.groupby(whole, lambda line: line[0]))
     return "\n".join(line[:_LINE_CHARACTERS] for line in _first([*itertools.chain(*sides)], _DIFF_LINES))
 

@@ -1,4 +1,4 @@
-"""One verdict for a gang. The first error is often a victim's, so every host is asked."""
+"""Decides which host caused a gang's failure. The first error often comes from a healthy host."""
 
 import re
 from collections.abc import Collection, Mapping
@@ -16,7 +16,7 @@ _CRASH_FRAMES = 6
 
 
 def blame(evidence: Evidence) -> list[Finding]:
-    """In order of certainty. JAX and libtpu end healthy hosts for a lost peer, so a death proves little."""
+    """Uses the most reliable evidence first. A death proves little: a lost peer kills healthy hosts too."""
     if corrupted := slice_blame.corrupted_chips(evidence):
         return corrupted
     if evidence.gone:
@@ -24,14 +24,14 @@ def blame(evidence: Evidence) -> list[Finding]:
         return evidence.accuse("lost_host", lost)
     frozen = evidence.accuse("hung_host", {host: _froze(evidence, host) for host in evidence.frozen})
     lost_or_frozen, halted = _missed_a_health_check(evidence) or frozen, slice_blame.halted_chips(evidence)
-    # The chips that wait for a lost host may halt too. Of one host, a halt says more.
+    # Chips that wait for a lost host may halt too. On the lost host itself, the halt is more specific.
     if halted and {at.host for at in lost_or_frozen} <= {halted[0].host}:
         return halted
     if lost_or_frozen:
         return lost_or_frozen
     own = {host: why for host, why in evidence.failures.items() if why.traceback and not _is_a_peers(why)}
     if evidence.failures and (failed := slice_blame.failed_slice(evidence)):
-        # What JAX raises then may be a victim's, in words that are not known.
+        # After the slice fails, JAX may raise unrecognised errors on healthy hosts.
         own = {host: why for host, why in own.items() if not _OF_THE_RUNTIME.search(why.summary)}
         return _deaths(evidence, _odd_deaths(evidence)) or (_crashes(evidence, own) if own else [failed])
     if evidence.ended:
@@ -46,7 +46,7 @@ def _missed_a_health_check(evidence: Evidence) -> list[Finding]:
     if missing is None or missing[0] in evidence.frozen:
         return []
     host, quote = missing
-    # It may have recovered, unless the session failed. Then another's own trouble is the better evidence.
+    # Unless the session failed, the worker may have recovered, so another host's own failure comes first.
     if not evidence.libtpu.failure and any(
         _is_own_trouble(evidence, at) for at in evidence.failures if at != host
     ):
@@ -81,7 +81,9 @@ def _froze(evidence: Evidence, host: int) -> str:
     else:
         how = f"its process is {'busy' if sight.is_busy else 'idle'}, and does not answer"
     stack = (
-        f"\nIts stack:\n{sight.stack}" if sight and sight.stack else _stack(evidence, host, "Last seen at")
+        f"\nIts stack:\n{sight.stack}"
+        if sight and sight.stack
+        else _stack(evidence, host, "Its stack at its last heartbeat")
     )
     return f"froze {evidence.doing}: {how}{stack}"
 
@@ -91,7 +93,7 @@ def _is_a_peers(failure: Failure) -> bool:
 
 
 def _suspects(evidence: Evidence) -> dict[int, str]:
-    """The logs of the hosts that ended by themselves."""
+    """The logs of the dead hosts, except those that were terminated because of a lost peer."""
     logs = {host: evidence.logs.get(host, "") for host in sorted(evidence.ended)}
     return {
         host: log
@@ -103,7 +105,7 @@ def _suspects(evidence: Evidence) -> dict[int, str]:
 
 
 def _odd_deaths(evidence: Evidence) -> list[int]:
-    """In a slice that has failed: those that lacked memory, or the only one that was not ended for a peer."""
+    """In a failed slice: hosts that ran out of memory, or the only one not terminated for a lost peer."""
     suspects = list(_suspects(evidence))
     is_alone = len(suspects) == 1 and evidence.ended.keys() == set(evidence.called)
     doubtful = {*evidence.libtpu.reporters, *evidence.unread}
@@ -112,7 +114,7 @@ def _odd_deaths(evidence: Evidence) -> list[int]:
 
 
 def _likely_deaths(evidence: Evidence) -> list[int]:
-    """libtpu may end its victims in words that are not known, but a process that is killed leaves none."""
+    """Prefers the only host that logged no cause: a killed host logs none, and libtpu's victims do."""
     suspects = _suspects(evidence)
     short = [host for host in suspects if _lacked_memory(evidence, host)]
     wordless = [
@@ -127,7 +129,9 @@ def _likely_deaths(evidence: Evidence) -> list[int]:
 
 def _last_words(log: str, whose: str = "its log") -> str:
     stack, lines = crashes.written_stack(crashes.dumped_stack(log)[-_CRASH_FRAMES:]), crashes.last_lines(log)
-    return f"\nThe end of {whose}:\n{lines}" * bool(lines) + f"\nIt was at:\n{stack}" * bool(stack)
+    return f"\nThe end of {whose}:\n{lines}" * bool(lines) + f"\nIts stack at the crash:\n{stack}" * bool(
+        stack
+    )
 
 
 def _lacked_memory(evidence: Evidence, host: int) -> bool:
@@ -162,9 +166,7 @@ def _programs_fault(evidence: Evidence) -> list[Finding]:
 def _none_first(evidence: Evidence) -> list[Finding]:
     """The first to die is as likely a victim as any."""
     dead = sorted(evidence.ended)
-    message = (
-        f"{numbered('host', dead)} died {evidence.doing}, and nothing shows the cause, so none is accused"
-    )
+    message = f"{numbered('host', dead)} died {evidence.doing}, and no log shows why, so no host is blamed"
     words = _last_words(evidence.logs.get(dead[0], ""), f"the log of host {dead[0]}")
     return [Finding("crashed_gang", message + words)]
 
@@ -200,18 +202,18 @@ def _crashes(evidence: Evidence, own: Mapping[int, Failure]) -> list[Finding]:
 
 
 def _hang(evidence: Evidence) -> list[Finding]:
-    """Every host is alive. Any that raised did so for want of a peer."""
+    """Every host is alive, and any exception was caused by an unreachable peer."""
     alarm, doing, unfinished = evidence.alarm, evidence.doing, sorted(evidence.unfinished)
     if alarm is None:
         host, why = next(iter(evidence.failures.items()))
-        message = f"the hosts could not reach each other {doing}, though all are alive, so none is accused"
+        message = f"the hosts could not reach each other {doing}, though all are alive, so no host is blamed"
         return [Finding("hung_gang", f"{message}. Host {host} raised {why.summary}\n{why.traceback}")]
     if not alarm.is_stuck:
         return [Finding("timeout", f"the hosts were still making progress {doing} {alarm.words}")]
     stragglers = sorted(alarm.compilers) or [host for host in unfinished if _is_straggler(evidence, host)]
     if len(stragglers) == len(evidence.called):
-        what = "still compiling" if alarm.compilers else "in work of its own"
-        message = f"every host was {what} {doing} ({alarm.words}), so none is accused"
+        what = "still compiling" if alarm.compilers else "busy outside any collective or barrier"
+        message = f"every host was {what} {doing} ({alarm.words}), so no host is blamed"
         return [
             Finding(
                 "timeout", message + _stack(evidence, stragglers[0], f"The stack of host {stragglers[0]}")
@@ -230,13 +232,13 @@ def _hang(evidence: Evidence) -> list[Finding]:
     who = "none" if len(stuck) == len(evidence.called) else f"{numbered('host', stuck)} never"
     message = (
         f"every host entered {'a collective' if inside else 'a barrier'} {doing} and {who} left "
-        f"({alarm.words}). That is how a dead link looks, so no host is accused"
+        f"({alarm.words}). A dead link can cause this, so no host is blamed"
     )
     return [Finding("hung_gang", message + _stack(evidence, stuck[0], f"The stack of host {stuck[0]}"))]
 
 
 def _is_straggler(evidence: Evidence, host: int) -> bool:
-    """Whether it keeps the others waiting: it is at work of its own, or it has passed a collective by."""
+    """Whether the host keeps the others waiting: it is busy elsewhere, or it has skipped a collective."""
     own = evidence.pulses.get(host)
     if own is None or own.activity in (activity.WORKING, activity.COMPILING):
         return True
@@ -258,7 +260,7 @@ def _missed(evidence: Evidence, host: int, stragglers: Collection[int]) -> str:
         return "was still compiling"
     others = sorted(at for at in evidence.unfinished if at not in stragglers and at in evidence.pulses)
     if not others:
-        return "never finished what the others did"
+        return "never finished the work that the other hosts finished"
     is_collective = any(evidence.pulses[at].activity == activity.COLLECTIVE for at in others)
     where = "the collective" if is_collective else "the barrier"
-    return f"never entered {where} that held {numbered('host', others)}"
+    return f"never entered {where} that blocked {numbered('host', others)}"

@@ -1,4 +1,4 @@
-"""What each host runs, and which host is the odd one."""
+"""Collects each host's versions and flags, and names the hosts that differ from the majority."""
 
 import os
 import platform
@@ -22,7 +22,7 @@ from xrt.wording import numbered
 CODE = "xrt_code"
 _ABSENT = "none"
 _PACKAGES = ("ray", "jax", "jaxlib", "libtpu", "numpy", "pyarrow")
-# Variables that change what is compiled or how it runs. Those that rightly differ by host are left out.
+# Variables that change what is compiled or how it runs. Those that must differ by host are left out.
 _FLAGS = (
     "XLA_FLAGS",
     "LIBTPU_INIT_ARGS",
@@ -43,7 +43,7 @@ def versions() -> dict[str, str]:
 
 
 def flags(sets: Mapping[str, str]) -> dict[str, str]:
-    """This process's own, merged with the flag sets, and with no secret in them."""
+    """This process's flags, merged with the flag sets, with secrets hidden."""
     variables = {**os.environ, **merged(sets, os.environ)}
     # The version of the installed libtpu is compared, and its folder may differ by host.
     if is_installed_libtpu(variables.get("TPU_LIBRARY_PATH", "")):
@@ -64,14 +64,14 @@ def mismatches(
         drivers = driver.get(item, _ABSENT)
         if item == CODE and drivers not in camps and len(camps) == 1:
             message = f"{item} is {next(iter(camps))} on every host, but {drivers} on the driver"
-            findings.append(Finding("mismatch", f"{message}; submit with --working-dir, or install it again"))
+            findings.append(Finding("mismatch", f"{message}; submit with --working-dir, or reinstall xrt"))
         elif len(camps) > 1:
             findings += _odd_ones(item, camps, drivers, names)
     return findings
 
 
 def majority(camps: Mapping[str, Sequence[int]], drivers: str | None) -> tuple[str | None, str]:
-    """The value that most hosts have, and who has it. Of equals it is the driver's, or else None."""
+    """The most common value, and who has it. In a tie it is the driver's value, or else None."""
     first, *others = sorted(camps, key=lambda value: (-len(camps[value]), value != drivers))
     is_tied = others and len(camps[others[0]]) == len(camps[first]) and first != drivers
     return None if is_tied else first, numbered("host", camps[first]) + " and the driver" * (first == drivers)
@@ -83,7 +83,7 @@ def _odd_ones(
     usual, others = majority(camps, drivers)
     if usual is None:
         split = "; ".join(f"{value!r} on {numbered('host', hosts)}" for value, hosts in camps.items())
-        return [Finding("mismatch", f"the hosts disagree on {item}, and none is the odd one: {split}")]
+        return [Finding("mismatch", f"the hosts disagree on {item}, and no value has a majority: {split}")]
     return [
         Finding("mismatch", f"{names[host]} has {item} {value!r}, against {usual!r} on {others}", host)
         for value, hosts in camps.items()
@@ -93,7 +93,7 @@ def _odd_ones(
 
 
 def confirm_chips(answers: Mapping[int, Mapping[str, Any]], names: Mapping[int, str], fewest: int) -> None:
-    """Before libtpu starts, since with a chip short it fails obscurely, and on every host."""
+    """Runs before libtpu starts, because a missing chip makes libtpu fail obscurely on every host."""
     bare = [host for host, answer in answers.items() if not answer["tpu_chips"]]
     if len(bare) == len(answers):
         raise InputError(
@@ -128,7 +128,7 @@ def confirm_backends(
 
     faults = {host: fault for host, backend in backends.items() if (fault := own_fault(backend))}
     total = per_host * len(backends)
-    # One host that is short of a device changes what all of them see, so this is asked second.
+    # One host that is short of a device changes what all of them see, so this is checked second.
     faults = faults or {
         host: f"sees {backend.device_count} devices in the pod, expected {total}"
         for host, backend in backends.items()

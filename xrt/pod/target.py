@@ -1,4 +1,4 @@
-"""Settles which kind of pod a config means here and now, before anything is started."""
+"""Resolves which kind of pod a config means in this environment, before anything is started."""
 
 import os
 from dataclasses import dataclass, replace
@@ -51,7 +51,7 @@ def _cluster_address(pod: PodConfig) -> str | None:
             raise ValueError("expected HOST:PORT")
         return unstable.find_cluster() if given == "auto" else given
     except (ConnectionError, ValueError) as error:
-        raise InputError(f"RAY_ADDRESS is {given}, which leads to no cluster: {error}") from None
+        raise InputError(f"RAY_ADDRESS is {given}, but no cluster was found there: {error}") from None
 
 
 def _resolve_local(pod: PodConfig) -> Target:
@@ -76,7 +76,7 @@ def _resolve_local(pod: PodConfig) -> Target:
         )
     if pod.hosts not in (None, 1):
         raise InputError(
-            f"pod.hosts is {pod.hosts}, but this machine's TPUs make one host; "
+            f"pod.hosts is {pod.hosts}, but this machine's TPUs form a single host; "
             "for CPU hosts set pod.platform=cpu"
         )
     return Target(replace(pod, platform="tpu", hosts=1), f"this machine's {chips} TPU chips")

@@ -14,7 +14,7 @@ SHOWN = 6
 _MARKS = {"user": "", "autodiff": "**", "compiler": "*"}
 _LEGEND = {
     "compiler": "* The compiler placed it, for that line.",
-    "autodiff": "** It comes from the gradient of that line.",
+    "autodiff": "** This collective comes from the gradient of that line.",
 }
 
 
@@ -29,7 +29,7 @@ def lead(groups: Sequence[Group]) -> str:
     sure = f"A call moves {f'{format_size(by_axes.total())}: ' * (len(by_axes) > 1)}{shares}."
     if len(counted) == len(groups):
         return sure
-    unsure = "The data decide how often those marked ? run, so their size is that of one run."
+    unsure = "Collectives marked ? run a data-dependent number of times, so their size is for one execution."
     return f"{sure} {unsure}" if counted else unsure
 
 
@@ -60,7 +60,7 @@ def notes(groups: Sequence[Group], shown: int = SHOWN) -> Iterator[str]:
 
 
 def _short(source: str | None, groups: Sequence[Group]) -> str:
-    """Without its folders, unless two files have one name."""
+    """The source line without its folders, unless two files have the same name."""
     files = {group["source"].rpartition(":")[0] for group in groups if group["source"]}
     are_distinct = len({PurePath(file).name for file in files}) == len(files)
     return "an unknown line" if source is None else PurePath(source).name if are_distinct else source

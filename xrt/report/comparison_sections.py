@@ -1,4 +1,4 @@
-"""What a comparison says, in plain text, before it takes the terminal's form or Markdown's."""
+"""The content of a comparison as plain text, before it is formatted for the terminal or as Markdown."""
 
 import math
 import shlex
@@ -23,7 +23,7 @@ _OTHERS = {
     "still_failing": "Failing on both sides",
     "newly_passing": "Newly passing",
     "run_once": "Run once",
-    "run_by_neither": "Run by neither",
+    "run_by_neither": "Run by neither side",
     "only_in_base": "Only in {}",
     "only_in_new": "Only in {1}",
 }
@@ -34,7 +34,7 @@ _MOST_CHARACTERS = 300
 
 @dataclass(frozen=True)
 class Section:
-    """It has a table or lines."""
+    """A section holds either a table or lines of text."""
 
     title: str
     headers: Sequence[str] = ()
@@ -62,11 +62,11 @@ def _described(side: Row) -> str:
 
 
 def advice(found: Row) -> tuple[str, str | None] | None:
-    """What would settle the inconclusive timings: a sentence, and the command that it leads up to."""
+    """How to settle the inconclusive timings: a sentence, and the command that it introduces."""
     if not any(row["verdict"] == "inconclusive" for row in found["timings"]) or found["regressions"]:
         return None
     if found["base"]["given"] is not None:
-        # Time for twice the rounds, or for the fewest that can settle anything, with a fifth to spare.
+        # Enough for twice the rounds, or for the minimum that can give a verdict, plus 20%.
         factor = 1.2 * max(2, found["fewest_rounds"] / found["rounds"])
         budget = 60 * math.ceil(max(factor * sum(found["turn_seconds"]), found["budget"] + 1) / 60)
         more = f"xrt resume {shlex.quote(found['base']['runs'][0]['out'])} ab.budget={budget}"
@@ -84,7 +84,7 @@ def advice(found: Row) -> tuple[str, str | None] | None:
 
 
 def sections(found: Row, most_rows: int = _MOST_ROWS) -> Iterator[Section]:
-    """What decides the verdict comes first."""
+    """The sections that decide the verdict come first."""
     name, sides, groups = namer(found), [found[side]["name"] for side in ("base", "new")], defaultdict(list)
     for timing in found["timings"]:
         groups[timing["verdict"]].append(timing)
@@ -126,7 +126,7 @@ def _timings(title: str, timings: list[Row], name: Namer, sides: Sequence[str], 
 
 
 def _changes(title: str, changes: list[Row], name: Namer, most_rows: int) -> Section:
-    """The first of each kind leads, so that a flood of one hides no other."""
+    """Shows at least one change of each kind, so that many of one kind cannot hide the others."""
 
     def line(row: Row) -> str:
         how = {"changed": "changed", "fixed": "now passes", "not compared": "was not compared"}
@@ -169,7 +169,7 @@ def difference(row: Row) -> str:
 def _change(row: Row) -> str:
     base, new = ((row[side] or "").split() for side in ("base", "new"))
     is_list = row["name"] == "host names" or all(word.startswith("--") for word in base + new)
-    # What both lists have would bury what changed.
+    # Leave out the items that both lists have, which would hide the change.
     if is_list and set(base) & set(new) and set(base) != set(new):
         moves = {"drops": [at for at in base if at not in new], "adds": [at for at in new if at not in base]}
         return "; ".join(f"{verb} {_shortened(' '.join(words))}" for verb, words in moves.items() if words)
@@ -187,9 +187,11 @@ def namer(found: Row) -> Namer:
         for stage, cases in stages.items()
         for case_id, label in zip(cases, text.labels_of(list(cases.values())), strict=True)
     }
+    against = _against(found["timings"])
 
     def name(row: Row) -> str:
-        return timing_name(row, labels[row["stage"], row["case_id"]]) + _against(row, found)
+        key = row["stage"], row["case_id"]
+        return timing_name(row, labels[key]) + against.get((*key, row.get("base_case_id")), "")
 
     return name
 
@@ -207,15 +209,17 @@ def timing_name(row: Row, label: str) -> str:
     return " ".join(filter(None, words))
 
 
-def _against(row: Row, found: Row) -> str:
-    """One case of B may stand against several of A."""
-    if "base_case_id" not in row:
-        return ""
-    rivals = {
-        at["base_case_id"]: at["base_params"] for at in found["timings"] if at["case_id"] == row["case_id"]
-    }
-    labels = dict(zip(rivals, text.case_labels(list(rivals.values()), row["traits"]), strict=True))
-    return f" against {labels[row['base_case_id']]}" if len(rivals) > 1 else ""
+def _against(timings: Sequence[Row]) -> dict[tuple[str, str, str | None], str]:
+    """Where one case of B is compared with several of A, a suffix that names A's case."""
+    rivals: defaultdict[tuple[str, str], dict[str, Row]] = defaultdict(dict)
+    for row in timings:
+        rivals[row["stage"], row["case_id"]][row["base_case_id"]] = row
+    suffixes: dict[tuple[str, str, str | None], str] = {}
+    for key, own in rivals.items():
+        if len(rows := list(own.values())) > 1:
+            labels = text.case_labels([row["base_params"] for row in rows], rows[0]["traits"])
+            suffixes |= {(*key, at): f" against {label}" for at, label in zip(own, labels, strict=True)}
+    return suffixes
 
 
 def _interval(timing: Row) -> str:

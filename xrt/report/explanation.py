@@ -74,11 +74,12 @@ def _ranking(found: Row) -> StageView:
         for row in ranked
     ]
     notes = [_MAYBE] * any(row["fits"] == "maybe" for row in ranked) + [_OTHER_LOADS] * found["loads_differ"]
-    notes += ["They are ranked by time for a unit of `work`."] * (len({row["work"] for row in ranked}) > 1)
+    notes += ["The meshes are ranked by time per unit of `work`."] * (
+        len({row["work"] for row in ranked}) > 1
+    )
     for row in (row for row in found["meshes"] if "error" in row):
-        notes.append(
-            f"Not on {_written(row['mesh'])}: {textwrap.shorten(row['error'].splitlines()[0], _QUOTED)}"
-        )
+        why = textwrap.shorten(row["error"].splitlines()[0], _QUOTED)
+        notes.append(f"Cannot run on {_written(row['mesh'])}: {why}")
     return StageView(
         "Meshes, the best first, with the least time for compute and each [axis]", None, [grid(rows)], notes
     )

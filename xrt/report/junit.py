@@ -12,6 +12,7 @@ import pyarrow.compute as pc
 
 from xrt.analysis.checks import digest_checks, unpassed_outputs
 from xrt.report import outputs, text
+from xrt.report.stage_tables import by_stage
 from xrt.report.summary import described_cases
 from xrt.results.run import Run
 from xrt.wording import printable
@@ -23,11 +24,9 @@ _FINDINGS_SHOWN = 50
 
 
 def junit(run: Run) -> bytes:
-    findings, stages = defaultdict(list), defaultdict(list)
+    findings = defaultdict(list)
     for finding in run.findings.to_pylist():
         findings[finding["stage"], finding["case_id"]].append(finding)
-    for case in described_cases(run):
-        stages[case["stage"]].append(case)
     is_a_test, users_tests = pc.field("outcome").is_valid(), defaultdict(list)
     for row in run.checks.filter(is_a_test).to_pylist():
         users_tests[row["stage"], row["case_id"]].append(row)
@@ -37,7 +36,7 @@ def junit(run: Run) -> bytes:
     devices = {key: checks.checked for key, checks in digest_checks(run).cases.items()}
     root = Element("testsuites", name="xrt")
     _verdict(_suite(root, "run", run), run, findings[None, None])
-    for stage, cases in stages.items():
+    for stage, cases in by_stage(described_cases(run)).items():
         suite = _suite(root, stage, run)
         for name, case in zip(_names(cases), cases, strict=True):
             key = stage, case["case_id"]
@@ -65,7 +64,7 @@ def junit(run: Run) -> bytes:
 
 
 def _verdict(suite: Element, run: Run, findings: Sequence[Row]) -> None:
-    """It carries what belongs to no case, such as a pipeline's gate or a pod that never came."""
+    """Adds a test for failures outside any case, such as a pipeline's gate or a failed reservation."""
     test = _test(suite, "verdict", None)
     if not run.passed:
         latest = max(findings, key=lambda finding: finding["attempt"], default=None)
@@ -75,7 +74,7 @@ def _verdict(suite: Element, run: Run, findings: Sequence[Row]) -> None:
 
 
 def _users_test(suite: Element, row: Row, case: str | None) -> None:
-    """A victim has no verdict, as a skipped test has none. The host that failed makes the test red."""
+    """A host that only suffered from another's failure counts as skipped. The other host fails the test."""
     test = _test(
         suite, f"{row['check']} [host {row['host']}]" + f" of {case}" * bool(case), row["test_seconds"]
     )

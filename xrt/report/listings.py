@@ -8,6 +8,7 @@ from rich.console import Console
 
 from xrt.config.values import format_size
 from xrt.report import text
+from xrt.report.stage_tables import by_stage
 from xrt.wording import plural
 
 
@@ -15,12 +16,9 @@ def print_plan(plan: Mapping[str, Any], console: Console) -> None:
     pod = plan["pod"]
     is_compiled = any("compiled" in case for case in plan["cases"])
     is_lowered = any("lowered" in case for case in plan["cases"])
-    stages = defaultdict(list)
-    for case in plan["cases"]:
-        stages[case["stage"]].append(case)
     rows: list[list[str]] = []
     notes: list[str] = []
-    for stage, cases in stages.items():
+    for stage, cases in by_stage(plan["cases"]).items():
         labels = text.labels_of(cases)
         remarks: defaultdict[str, list[str]] = defaultdict(list)
         for label, case in zip(labels, cases, strict=True):
@@ -50,11 +48,15 @@ def print_plan(plan: Mapping[str, Any], console: Console) -> None:
             f"Lowered {programs} for the TPU" + f", and {plural(failed, 'case')} failed" * bool(failed) + "."
         )
     if is_lowered and not is_compiled:
-        console.print("None was compiled or run, and the TPU compiler can still refuse what lowers.")
+        console.print(
+            "None was compiled or run, and the TPU compiler can still reject a program that lowers."
+        )
     if is_compiled:
         console.print("Memory is for one device. The programs were compiled, and none was run.")
     if pod["assumed"]:
-        console.print("That pod is assumed. Set pod.hosts, or pod.accelerator and pod.topology.")
+        console.print(
+            "That pod size is assumed. To choose one, set pod.hosts, or pod.accelerator and pod.topology."
+        )
 
 
 def _lowered_cell(case: Mapping[str, Any]) -> str:
@@ -77,7 +79,7 @@ def _remarks(case: Mapping[str, Any]) -> list[str]:
     detail = case.get("compiled", {}).get("detail")
     return [
         *([f"a run would skip it; {case['skip']}"] if case["skip"] else []),
-        *([f"for a pod with {case['needs']}, so a run on this one is refused"] if case["needs"] else []),
+        *([f"it needs a pod with {case['needs']}, so `xrt run` rejects it here"] if case["needs"] else []),
         *filter(None, [case.get("lowering_error"), detail]),
     ]
 

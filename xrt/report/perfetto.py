@@ -25,7 +25,7 @@ def perfetto(run: Run, say: Callable[[str], None]) -> bytes:
     events = [*trace.spans(), *trace.incidents()]
     samples = sum(part.rows for batch in run._batches("timings") for part in batch.parts)
     if samples > MOST_SAMPLES:
-        say(f"A trace holds {MOST_SAMPLES:,} samples and this run has {samples:,}, so it has only spans.")
+        say(f"The export leaves out all {samples:,} samples, which exceed the limit of {MOST_SAMPLES:,}.")
     lines = list(map(json.dumps, events))
     lines += map(json.dumps, trace.samples() if samples <= MOST_SAMPLES else ())
     lines += map(json.dumps, trace.track_names())
@@ -95,7 +95,7 @@ class _Trace:
 
     def _at(self, host: int | None, track: str, name: str, time: float) -> Event:
         pid = _DRIVER if host is None else _process(host)
-        # Perfetto takes a thread with a process's number for that process's main thread.
+        # Thread ids start high, because Perfetto treats a tid that equals a pid as a main thread.
         tid = self._threads.setdefault((pid, track), 10**6 + len(self._threads))
         return {"name": name, "pid": pid, "tid": tid, "ts": round((time - self.origin) * 1e6, 3)}
 

@@ -101,7 +101,7 @@ def _table(columns: Mapping[str, Any], rows: int) -> pa.Table:
 
 
 def _inert(value: Any) -> Any:
-    """A spreadsheet runs a cell that looks like a formula, even in quotes."""
+    """Escapes text, because a spreadsheet runs a cell that looks like a formula, even in quotes."""
     if not isinstance(value, str):
         return value
     return ("'" if value.lstrip().startswith(("=", "+", "-", "@")) else "") + printable(value)

@@ -130,7 +130,7 @@ def _print_sides(run: Run, console: Console) -> None:
 
 
 def sided_findings(run: Run) -> list[Row]:
-    """In a run of `xrt ab`, each says which side's processes it is of."""
+    """The run's findings. In a run of `xrt ab`, each message starts with its side."""
     sides = {row["attempt"]: row["side"] for row in run.hosts.to_pylist() if row["side"]}
     rows: list[Row] = run.findings.to_pylist()
     for row in rows:
@@ -146,7 +146,7 @@ def caveats(run: Run, summary: Row) -> Iterator[str]:
         where = f"host {host or 0}" if device is None else f"device {device}"
         yield f"DRILL: this run had a `{run.drill}` fault planted on {where}."
     if summary["attempts"] > 1 and not run.sides:
-        yield f"It took {summary['attempts']} attempts. The findings of all of them are kept."
+        yield f"The run took {summary['attempts']} attempts. The findings below cover all of them."
     if run.platform == "cpu":
         yield ON_CPU
         timings = (timing for case in summary["cases"] for timing in case["timings"])
@@ -176,13 +176,13 @@ def print_findings(findings: list[Row], console: Console) -> None:
         console.print()
     kinds_detailed, distinct = set(), defaultdict(list)
     last = max((finding["attempt"] for finding in findings), default=0)
-    # What ended the run comes before what it got over. Both clients may say the same.
+    # The last attempt's findings come first. Duplicates, as from the two clients, are shown once.
     ordered = sorted(findings, key=lambda finding: finding["attempt"] != last)
     for finding in {(at["stage"], at["message"]): at for at in ordered}.values():
         distinct[finding["stage"]].append(finding)
     share = max(1, _FINDINGS_SHOWN // max(1, len(distinct)))  # No stage's findings crowd out another's.
     chosen = [finding for own in distinct.values() for finding in own[:share]]
-    for finding in ordered:  # Nor do those of one kind, which may be mere notes.
+    for finding in ordered:  # Every kind is shown, since the first findings may be mere notes.
         if all(finding["kind"] != other["kind"] for other in chosen):
             chosen.append(finding)
     for finding in chosen:
@@ -198,13 +198,13 @@ def print_findings(findings: list[Row], console: Console) -> None:
 
 
 def _print_known_faults(findings: list[Row], console: Console) -> None:
-    """All of them, and each once, however many cases have met it."""
+    """Prints each known fault once, however many cases hit it."""
     if not findings:
         return
-    console.print(f"\nThese faults of the compiler are known, so they fail nothing ({_KNOWN_FAULT}):")
+    console.print(f"\nThese compiler faults are already known, so they do not fail the run ({_KNOWN_FAULT}):")
     for headline in dict.fromkeys(finding["message"].partition("\n")[0] for finding in findings):
         console.print(Text(f"  {headline}"), soft_wrap=True)
-    console.print("The run's files/ folder has a script that shows each.")
+    console.print("The run's files/ folder has a script that reproduces each fault.")
 
 
 def print_view(view: StageView, console: Console) -> None:

@@ -28,7 +28,7 @@ CaseKey = tuple[str, str]  # The stage's name and the case's id.
 
 
 def id_of(manifest: Mapping[str, Any]) -> str:
-    """An older run has none. What it began with tells it from other runs, and not from its own copies."""
+    """An older run has no id, so it gets a hash of how it started, which its copies share."""
     if "id" in manifest:
         return str(manifest["id"])
     began = [manifest.get(name) for name in ("started", "working_directory", "config")]
@@ -111,7 +111,7 @@ def keys_of(cases: pa.Table) -> list[CaseKey]:
 
 
 def each_part(folder: Folder, table: str, parts: Iterable[str]) -> Iterator[Part]:
-    """Leaves out a part whose case a driver has replaced since the folder was listed."""
+    """Skips a part that is gone, because a driver has replaced its case since the folder was listed."""
     names, where = list(parts), child(folder.location, table)
     step = 1 if folder.on_disk else _FETCHED_AT_ONCE  # Only a bucket's latency is worth the memory.
     for first in range(0, len(names), step):

@@ -1,4 +1,4 @@
-"""Folders and URIs as text: joined, split, and made fit to print."""
+"""Joins and splits folders and URIs, and removes credentials from them."""
 
 import re
 from dataclasses import dataclass, replace
@@ -40,9 +40,9 @@ def is_uri(location: str) -> bool:
 
 
 def refusing_lost_slash(location: str) -> str:
-    """A typing slip, or pathlib, turns a URI into the name of a local folder."""
+    """Rejects `s3:/x`, which a typo or pathlib makes of a URI, and which would name a local folder."""
     if start := re.match(r"(s3|gs):/(?!/)", location):
-        raise InputError(f"a URI starts with {start[1]}://, and this one with {start[0]} alone")
+        raise InputError(f"the URI starts with {start[0]}, which lacks a slash; write {start[1]}://")
     return location
 
 
@@ -66,14 +66,14 @@ def split(location: str) -> tuple[str, str]:
 
 
 def without_keys(location: str) -> str:
-    """What may be printed or stored."""
+    """The location without credentials, which is safe to print or store."""
     if not is_uri(location) or ":" not in (uri := Uri.parse(location)).keys:
         return location
     return replace(uri, keys="").text
 
 
 def with_keys_of(lender: str, location: str) -> str:
-    """Lends keys to a URI that has none, if it leads to the same server."""
+    """Copies the credentials of `lender` to a URI that has none, if both use the same server."""
     if not (is_uri(lender) and is_uri(location)):
         return location
     known, uri = Uri.parse(lender), Uri.parse(location)

@@ -23,6 +23,7 @@ _SHAPE = dict.fromkeys([*_REQUIRED, "pod", "ceilings", "contents", "sides"], dic
     "conclusion": str,
     "notes": list,
 }
+_KIND_NAMES = {dict: "a mapping", list: "a list", str: "text"}
 
 
 def lazy_table(name: str) -> "cached_property[pa.Table]":
@@ -59,7 +60,7 @@ class Run:
 
     @cached_property
     def status(self) -> str:
-        """Whatever run.json says, a run has not passed unless its cases have. Of two sides, B counts."""
+        """Whatever run.json says, a run passes only if its cases did. In `xrt ab`, only side B counts."""
         if self._stated != "passed":
             return self._stated
         rows = (row for case in self._committed.values() for row in case.to_pylist())
@@ -82,7 +83,7 @@ class Run:
 
     @cached_property
     def hosts(self) -> pa.Table:
-        """Older runs hold their flags' secrets, which no report or comparison may pass on."""
+        """Hides secrets in the flags, which older runs stored and no report may repeat."""
         hosts = self._read("hosts")
         stored = hosts["flags"].to_pylist()
         shown = {at: at and json.dumps(shown_variables(json.loads(at))) for at in set(stored)}
@@ -131,7 +132,7 @@ class Run:
         return [part for part in parts if part.startswith(layout.RUN_PREFIX) or part in self._committed]
 
     def _confirm_whole(self, table: str, parts: set[str]) -> None:
-        """A driver that replaces a case removes its commit first, so a part without one is no loss."""
+        """A driver that replaces a case removes its commit first, so only a committed part can be lost."""
         missing = {
             at for at, case in self._committed.items() if at not in parts and layout.commits(case, table)
         }
@@ -183,7 +184,7 @@ def read_run(folder: Folder) -> Run:
         _confirm_shape(manifest)
         return Run(folder, manifest)
     except KeyError as error:
-        raise InputError(f"{where} is not xrt's: it has no {error}") from None
+        raise InputError(f"{where} was not written by xrt: it has no {error}") from None
     except (OSError, pa.ArrowException, ValueError, TypeError, AttributeError) as error:
         raise InputError(f"cannot read {where}: {error}") from None
 
@@ -194,7 +195,7 @@ def _confirm_shape(manifest: dict[str, Any]) -> None:
     given = {name: value for name, value in manifest.items() if value is not None or name in _REQUIRED}
     for name, kind in _SHAPE.items():
         if name in given and not isinstance(given[name], kind):
-            raise ValueError(f"its '{name}' is not {'a mapping' if kind is dict else 'text'}")
+            raise ValueError(f"its '{name}' is not {_KIND_NAMES[kind]}")
     match given.get("contents"):
         case None | {"cases": int(), "parts": list()}:
             pass

@@ -32,7 +32,7 @@ def mesh_text(value: object) -> str | list[str]:
 
 
 def axis_types_text(value: object) -> str | None:
-    """None if all are automatic, `explicit` if all are that, and otherwise such as data=explicit."""
+    """None for `auto`, `explicit` for every axis, or the types by axis, such as data=explicit."""
     if value is None or not _has_names(value):
         return EXPLICIT if value is not None and _axis_type(value) == EXPLICIT else None
     types = _pairs(value, "{data: explicit, model: auto}")
@@ -57,7 +57,7 @@ def _pairs(value: object, example: str) -> dict[str, object]:
     names = [name.strip() for name, _ in pairs]
     for name in names:
         if not AXIS_NAME.fullmatch(name):
-            raise ValueError(f"an axis has a name such as data, found {name!r}")
+            raise ValueError(f"expected an axis name such as data, found {name!r}")
         if names.count(name) > 1:
             raise ValueError(f"the axis {name} is named twice")
     return {name: given for name, (_, given) in zip(names, pairs, strict=True)}
@@ -117,12 +117,12 @@ class MeshAxes:
         return fitted
 
     def over(self, devices: Sequence[Device]) -> Mesh:
-        """On the first of these devices, in their order."""
+        """Builds the mesh on as many of these devices as it needs, in their order."""
         types = tuple(AxisType.Explicit if name in self.explicit else AxisType.Auto for name in self.names)
         return Mesh(np.array(devices[: self.devices]).reshape(self.sizes), self.names, axis_types=types)
 
     def grid(self, group: Group) -> np.ndarray:
-        """The group's devices, so that each axis follows the wires."""
+        """The group's devices, arranged so that each axis follows the physical links."""
         crossing = self.names.index(self.across_slices) if self.across_slices else None
         return meshes.by_topology(group, self.fitted(group.counts).sizes, crossing)
 

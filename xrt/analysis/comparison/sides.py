@@ -30,7 +30,7 @@ class CaseRows:
     seed: int | None
     measurements: dict[Timed, Measurement] = field(default_factory=dict)
     passed_checks: set[str] = field(default_factory=set)
-    # With what the first device to fail or skip each had to say.
+    # By check, the detail from the first device that failed or skipped it.
     failed_checks: dict[str, str] = field(default_factory=dict)
     skipped_checks: dict[str, str] = field(default_factory=dict)
     tests: set[str] = field(default_factory=set)  # The checks that are the user's tests.
@@ -59,7 +59,7 @@ class RepeatedCase:
 
     @property
     def settings(self) -> Row:
-        """A parameter that is added with a null default must not make it another case."""
+        """Leaves out null parameters, so that a case still matches after its kind gains a parameter."""
         return _settings(self.row)
 
     @property
@@ -97,7 +97,7 @@ def _identity(row: Row) -> str:
 
 @dataclass(frozen=True)
 class Side:
-    name: str  # As messages call it.
+    name: str  # Such as BASE or A, for messages.
     runs: Sequence[Run]
     cases: Sequence[RepeatedCase]
     key: str | None = None  # Its value of the column `side`.
@@ -154,6 +154,6 @@ def _add_checks(executions: dict[tuple[str, str], CaseRows], checks: pa.Table) -
         elif row["passed"] is None:
             execution.skipped_checks[check] = detail or "no reason was stored"
         else:
-            device = row["device_first"]  # A user's test is of no device.
+            device = row["device_first"]  # A user's test has no device.
             where = f"on host {row['host_first']}" + f", device {device}" * (device is not None)
             execution.failed_checks[check] = f"{where}: {detail}" if detail else where

@@ -14,7 +14,7 @@ from xrt.results.run import Run
 from xrt.wording import plural
 
 Row = dict[str, Any]
-TURN = "turn"  # The name of its event.
+TURN = "turn"  # The name of a turn in the `events` table.
 STATUSES = {
     **{"regression": "failed", "failed": "failed", "undecided": "incomplete"},
     **{"inconclusive": "passed", "no_regression": "passed"},
@@ -40,43 +40,41 @@ def compare(base_runs: Sequence[Run], new_runs: Sequence[Run], margin: float | N
 
 
 def compare_sides(run: Run, *, is_over: bool | None = None) -> Row:
-    """Of an `xrt ab` run. It is over once it has a conclusion."""
+    """Compares the sides of an `xrt ab` run. By default, the run is over if it has a conclusion."""
     a, b = sides_of_ab(run)
     margin = run.config["ab"]["margin"] or (intervals.CPU if run.platform == "cpu" else intervals.TPU).margin
 
     untimed: dict[RepeatedCase, None] = {}
 
     def judge(timing: Timing, count: int) -> Row | str | None:
-        if timing.case.row["traits"].get("judges_own_speed"):  # It runs once, and for long.
+        if timing.case.row["traits"].get("judges_own_speed"):  # Such as a soak, which runs only once.
             untimed[timing.case] = None
             return None
         is_paired = timing.base.keys() & timing.new.keys()
         row = timings.judged_by_rounds(timing, count, margin) if is_paired else None
         if timing.base_case.status in BROKEN and (row is None or row["verdict"] == "inconclusive"):
             return f"A stopped passing before its speed was settled: {timing.base_case.reason}"
-        return row or "no round has both sides"
+        return row or "no round timed it on both sides"
 
     found = _compared(a, b, matching.by_stage(a.cases, b.cases), judge)
     found["run_once"] = [case.named() | {"detail": "its speed was not compared"} for case in untimed]
     found["gaps"] += ["no timing could be compared"] * bool(untimed and not found["timings"])
-    # A stage that was taken out on purpose is another matter.
+    # A whole stage that B lacks was removed on purpose, so that is no gap.
     if lonely := [row for row in found["only_in_base"] if row["stage"] in {case.stage for case in b.cases}]:
-        found["gaps"].append(f"B has nothing to set against {plural(len(lonely), 'case')} of A")
+        found["gaps"].append(f"B has no counterpart for {plural(len(lonely), 'case')} of A")
     ended = [
         {at.trial for case in side.cases for at in case.with_status("passed", *BROKEN)} for side in (a, b)
     ]
     found["rounds"], fewest = len(ended[0] & ended[1]), intervals.fewest_rounds(found.pop("timed") or 1)
-    found["failures"] = [
-        f"{plural(n, 'case')} failed on both sides" for n in [len(found["still_failing"])] if n
-    ]
+    found["failures"] = (
+        [f"{plural(len(both), 'case')} failed on both sides"] if (both := found["still_failing"]) else []
+    )
     turns = run.events.filter(pc.field("name") == TURN)["seconds"].to_pylist()
     spent = {"budget": run.config["ab"]["budget"], "turn_seconds": turns, "fewest_rounds": fewest}
     if not (bool(run.conclusion) if is_over is None else is_over):
         found["gaps"].append("the run is unfinished")
     elif any(at["verdict"] == "inconclusive" and len(at["new_trials"]) < fewest for at in found["timings"]):
-        found["gaps"].append(
-            f"it takes {fewest} rounds to call a timing slower, and there was no time for them"
-        )
+        found["gaps"].append(f"it takes {fewest} rounds to call a timing slower, and ab.budget ran out first")
     return _concluded(found, margin) | spent
 
 
@@ -104,7 +102,8 @@ def _compared(
     changes, leaves = list(results.known_faults(*zip(*common, strict=True))) if common else [], 0
     for before, after in common:
         own, compared = results.changes(before, after)
-        changes, leaves = changes + [after.named() | row for row in own], leaves + compared
+        changes += [after.named() | row for row in own]
+        leaves += compared
     is_timed = any(at.measurements for side in (base, new) for case in side.cases for at in case.executions)
     gaps = list(_gaps(base, new, lists["unjudged"], changes))
     if not sound or (is_timed and not paired):
@@ -174,23 +173,23 @@ def _about(side: Side) -> Row:
 
 
 def _machine_of(runs: Sequence[Run]) -> intervals.Machine:
-    """Refuses runs that do not compare."""
+    """Raises InputError for a run of `xrt ab`, or for runs from different platforms."""
     for run in runs:
         if run.sides:
             raise InputError(
-                f"{run.out} is a run of `xrt ab`, which holds two settings; `xrt show` compares them"
+                f"{run.out} is a run of `xrt ab`, which holds two settings; `xrt show` compares those"
             )
     first, *others = {run.platform: run.out for run in runs if run.platform}.items() or [(None, "")]
     if others:
         raise InputError(
-            f"{first[1]} ran on {first[0]} and {others[0][1]} on {others[0][0]}, so they do not compare"
+            f"{first[1]} ran on {first[0]} and {others[0][1]} on {others[0][0]}, so they are not comparable"
         )
     return intervals.CPU if first[0] == "cpu" else intervals.TPU
 
 
 def _why_disjoint(*sides: Side) -> str:
     if empty := [side.name for side in sides if not side.cases]:
-        return f"{empty[-1]} holds none"
+        return f"{empty[-1]} holds no case"
     for name in dict.fromkeys(["kind", *(name for case in sides[0].cases for name in case.settings)]):
         had, has = ({str(at.settings[name]) for at in side.cases if name in at.settings} for side in sides)
         if has and had.isdisjoint(has):

@@ -1,4 +1,4 @@
-"""Each benchmark that we run: its parameters, and our cases with the same byte counts."""
+"""The upstream benchmarks that xrt supports: their parameters, and xrt's cases with the same byte counts."""
 
 import math
 import re
@@ -25,7 +25,7 @@ OPS = {"psum": "all_reduce", "all_reduce_sum": "all_reduce", "psum_scatter": "re
 
 
 class UnsupportedError(Exception):
-    """A case that is valid in their tool, and that ours has no equal of."""
+    """A case that is valid in accelerator-microbenchmarks, but has no equivalent in xrt."""
 
 
 def _mebibytes(value: object) -> int | float:
@@ -67,10 +67,10 @@ SYNONYMS = {"data_size_mb": "data_size_mib", "h2d_type": "transfer_type"}
 
 
 def _payload(row: Row, elements: int, is_only_moved: bool) -> Row:
-    """The bytes and our dtype. Two float4 values move as one byte."""
+    """The size in bytes, and xrt's dtype. Two float4 values move as one byte."""
     dtype = row["dtype"]
     if dtype not in ITEM_BITS or (ITEM_BITS[dtype] < 8 and not is_only_moved):
-        raise UnsupportedError(f"there is no such measurement in {dtype}")
+        raise UnsupportedError(f"xrt cannot run this benchmark in {dtype}")
     size = max(1, elements * ITEM_BITS[dtype] // 8)
     return {"size": size, "dtype": "float8_e4m3fn" if ITEM_BITS[dtype] < 8 else dtype}
 
@@ -79,7 +79,7 @@ def _host_device(name: str, row: Row) -> list[Row]:
     size, how = round(row["data_size_mib"] * MIB), row["transfer_type"]
     devices = row["num_devices"]
     case = {"size": size, "devices": 1} if devices == 1 else {"total_size": size, "devices": devices}
-    if how == "pipelined":  # Each device gets a share of one of our chunks.
+    if how == "pipelined":  # xrt's chunk is split over the devices.
         return [case | {"strategy": how, "chunk_size": _PIPELINED_CHUNK * devices}]
     plain = "chunked" if row["smart_chunking"] else "simple"
     return [case | {"strategy": "pinned" if how == "pinned_memory" else plain}]
@@ -97,7 +97,9 @@ def chosen_axes(row: Row) -> list[int]:
         raise ValueError(f"sharding_strategy needs a size for each axis of the mesh {row['mesh_shape']}")
     axes = [axis for axis, side in enumerate(strategy) if side > 1]
     if math.prod(mesh[axis] for axis in axes) == 1:
-        raise ValueError(f"no axis of the mesh {row['mesh_shape']} above 1 is chosen, so nothing would move")
+        raise ValueError(
+            f"no chosen axis of the mesh {row['mesh_shape']} is longer than 1, so nothing would move"
+        )
     return axes
 
 
@@ -159,7 +161,7 @@ def _gemm(name: str, row: Row) -> list[Row]:
     given, out = row["in_dtype"], row["out_dtype"]
     wide = ("bfloat16", "float16", "float32")
     if given not in (*wide, "float8_e4m3fn") or out not in wide:
-        raise UnsupportedError(f"there is no product of {given} into {out}")
+        raise UnsupportedError(f"xrt has no matmul from {given} to {out}")
     lengths = {length: row[length] for length in "mkn"}
     return [lengths | {"dtype": given, "out_dtype": None if out == "float32" else out}]
 

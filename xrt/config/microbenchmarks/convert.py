@@ -1,4 +1,4 @@
-"""Turns one of their files into one of ours. `imported` keeps what their result files will need."""
+"""Converts an accelerator-microbenchmarks config to xrt's. `imported` keeps what the result files need."""
 
 import difflib
 from collections import defaultdict
@@ -26,7 +26,7 @@ TOP_KEYS = ("benchmarks", "global")
 def convert(
     raw: dict[str, Any], path: Path, our_keys: Collection[str], overridden: Sequence[list[str]]
 ) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Our keys, and `Config.imported`. Keys such as `pod` may stand in their file too."""
+    """Returns xrt's config keys, and `Config.imported`. The file may also have xrt's keys, such as `pod`."""
     listed = entries(raw["benchmarks"], raw.get("global"), overridden)
     runnable = _counted([entry for entry in listed if entry.family], path)
     skipped = [{"name": entry.name, "reason": _why_not_run(entry)} for entry in listed if not entry.family]
@@ -50,7 +50,7 @@ def convert(
     skipped = list({(at["name"], at["reason"]): at for at in skipped}.values())
     if not stages:
         reasons_given = "; ".join(f"{at['name']}: {at['reason']}" for at in skipped)
-        raise InputError(f"benchmarks: none is one that xrt runs. {reasons_given}")
+        raise InputError(f"benchmarks: xrt supports none of these benchmarks. {reasons_given}")
     if raw.get("stages") is not None:
         raise InputError("stages: a file gives either `benchmarks` or `stages`")
     ours = {"trace": any(_is_traced(entry) for entry, _ in runnable), "stages": stages}
@@ -59,7 +59,7 @@ def convert(
 
 
 def notes(imported: Mapping[str, Any] | None) -> list[str]:
-    """What the file has that a run leaves out."""
+    """Sentences about the benchmarks and keys of the file that xrt leaves out."""
     if imported is None:
         return []
     names = defaultdict(list)
@@ -89,19 +89,19 @@ def _why_not_run(entry: Entry) -> str:
 
 
 def _unused(entry: Entry, swept: Sequence[Sweep]) -> list[str]:
-    """Their generations have many keys. A near miss of a parameter is a mistake; the rest are noted."""
+    """Upstream's keys vary by version, so an unknown key is an error only if it looks like a typo."""
     known = [*FAMILIES[str(entry.family)].parameters, "system"]  # The last is only a label.
     places = {name: sweep for sweep in reversed(swept) for name in sweep.axes if name not in known}
     for name, sweep in places.items():
         nearest = difflib.get_close_matches(name, [*known, *OF_THE_ENTRY, *SYNONYMS], n=1, cutoff=0.8)
         if nearest and name not in (*PARSERS, *OF_THE_ENTRY, *sweep.columns):
             raise InputError(f"{sweep.key}: unknown parameter '{name}'. Did you mean '{nearest[0]}'?")
-    # Their host transfers are in float32 whatever a file says.
+    # Upstream's host transfers are in float32 whatever a file says.
     return [name for name in places if (name, FAMILIES[str(entry.family)].kind) != ("dtype", "host_device")]
 
 
 def _expanded(entry: Entry, swept: Sequence[Sweep]) -> tuple[list[Row], list[Row], list[str]]:
-    """Their cases that we run, ours for them, and why others are left out."""
+    """Returns the supported upstream cases, xrt's cases for them, and why the others are left out."""
     family, rows, cases, reasons = str(entry.family), {}, [], {}
     for sweep in swept:
         for given in sweep.rows():
@@ -109,7 +109,7 @@ def _expanded(entry: Entry, swept: Sequence[Sweep]) -> tuple[list[Row], list[Row
                 row = _parsed(sweep.key, family, given)
                 if family == "mesh" and not entry.is_current and row["mesh_shape"] is None:
                     raise InputError(
-                        f"{sweep.key}: mesh_shape is missing, which the entry's other cases have"
+                        f"{sweep.key}: mesh_shape is missing, although the entry's other cases have one"
                     )
                 cases += values.parse(sweep.key, lambda row: cases_of(family, entry.name, row), row)
             except UnsupportedError as error:
@@ -144,9 +144,7 @@ def _followed(key: str, given: Row, name: str) -> Any:
         if other not in given:
             raise InputError(f"{key}: {trail[-1]}: {value} names no parameter of this case")
         if other in trail:
-            raise InputError(
-                f"{key}: {name}: {SAME_AS} goes round in a circle: {' -> '.join([*trail, other])}"
-            )
+            raise InputError(f"{key}: {name}: {SAME_AS} forms a cycle: {' -> '.join([*trail, other])}")
         trail.append(other)
     return value
 

@@ -49,7 +49,7 @@ class Entry:
     is_current: bool
     given: Mapping[str, Any]  # With what `global` gives.
     inherited: Collection[str]  # From `global`.
-    overridden: Collection[str]  # On the command line, which wins over all that lies further in.
+    overridden: Collection[str]  # On the command line, which overrides sweeps and listed cases.
 
     @property
     def names(self) -> Mapping[str, str]:
@@ -85,7 +85,7 @@ class Entry:
             yield Sweep(self.key, own | last)
 
     def _check(self, own: Mapping[str, Sequence[Any]]) -> None:
-        """Here, while it is known where each was written."""
+        """Parses the entry's own values now, while an error can still name where each was written."""
         for name in FAMILIES[str(self.family)].parameters:
             if name in own and not str(value := own[name][0]).startswith(SAME_AS):
                 values.parse(
@@ -128,7 +128,7 @@ def entries(listed: object, shared: object, overridden: Sequence[list[str]]) -> 
         if odd := [at for at in (STRUCTURE[1:3] if is_current else STRUCTURE[4:]) if at in given]:
             wanted = "benchmark_name" if is_current else "name"
             raise InputError(
-                f"{key}.{odd[0]}: this key is of the other grammar, whose entries have `{wanted}`"
+                f"{key}.{odd[0]}: this key belongs to the other config format, whose entries have `{wanted}`"
             )
         spellings = {values.folded(known): known for known in (CURRENT if is_current else OLDER)}
         for_this = {at[2]: given[at[2]] for at in overridden if ".".join(at[:-1]) == key and at[2] in given}
@@ -141,7 +141,7 @@ def entries(listed: object, shared: object, overridden: Sequence[list[str]]) -> 
 
 
 def _few(key: str, given: Mapping[str, Any]) -> Mapping[str, Any]:
-    """Each key is copied into every case below it."""
+    """Limits the number of keys, because each is copied into every case below it."""
     if len(given) > _MOST_KEYS:
         raise InputError(f"{key}: {len(given):,} keys are more than the limit of {_MOST_KEYS}")
     return given
@@ -152,7 +152,7 @@ def _plain(name: object) -> str:
 
 
 def _named(key: str, given: Mapping[str, Any], has_suffixes: bool) -> Iterator[tuple[str, str, Any]]:
-    """Each parameter's one name, its key, and its value."""
+    """Yields each parameter's canonical name, its key as written, and its value."""
     written: dict[str, str] = {}
     for name, value in _few(key, given).items():
         plain = _plain(name) if has_suffixes else str(name)
@@ -167,7 +167,7 @@ def _fixed(key: str, given: Mapping[str, Any]) -> dict[str, Sequence[Any]]:
 
 
 def _swept(key: str, given: object, step: int | None = None) -> dict[str, Sequence[Any]]:
-    """`step` is for a range that names none."""
+    """`step` is the default increment of a range."""
     if not isinstance(given, Mapping):
         raise InputError(f"{key}: expected a mapping of parameters, found {given!r}")
     axes: dict[str, Sequence[Any]] = {}

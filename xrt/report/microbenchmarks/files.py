@@ -27,7 +27,7 @@ _METRICS = "metrics_report.jsonl"
 
 
 def check_folders(imported: Mapping[str, Any], place: Callable[[str], str | None]) -> None:
-    """Refuses a folder that could not be written after the run. `place` gives None for one inside the run."""
+    """Rejects unwritable result folders up front. `place` returns None for a folder inside the run."""
     given = {at[key]: key for at in imported["benchmarks"].values() for key in FOLDERS if key in at}
     for name, key in given.items():
         if without_keys(name) != name:  # They would be stored with the run, or be missing on a resume.
@@ -50,7 +50,7 @@ def _probe(folder: Folder) -> None:
 
 
 def write_result_files(run: Run, place: Callable[[str], str], say: Callable[[str], None]) -> None:
-    """Only cases that passed are in them."""
+    """The files hold only the cases that passed."""
     results, benchmarks = Results(run), run.config["imported"]["benchmarks"]
     mark = run.id[:10].upper()
     summary = child(run._folder.address, "summary.csv")
@@ -100,7 +100,7 @@ def _line(name: str, mark: str, about: Mapping[str, Any], metrics: Mapping[str, 
 
 
 def _of_other_runs(location: str, mark: str) -> list[str]:
-    """Their tool appends to this file, so runs share it."""
+    """The lines to keep. accelerator-microbenchmarks appends to this file, so several runs share it."""
     folder = Folder(location)
     held = folder.read(_METRICS).to_pybytes().decode(errors="replace") if folder.exists(_METRICS) else ""
     return [f"{line}\n" for line in held.split("\n") if line and f'"xrt_run": "{mark}"' not in line]
@@ -124,5 +124,6 @@ def _writing(run: Run) -> Iterator[None]:
         yield
     except (InputError, StoreError, OSError, pa.ArrowException) as error:
         raise StoreError(
-            f"cannot write a result file: {error}\nThe run is kept in {run.out}, and resuming writes it."
+            f"cannot write a result file: {error}\n"
+            f"The run is kept in {run.out}, and `xrt resume` writes the file."
         ) from error

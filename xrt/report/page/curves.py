@@ -80,7 +80,7 @@ def _labels(lines: Mapping[str, list[Row]]) -> list[str]:
 
 
 def _ceilings(levels: Sequence[Mapping[str, Trace]]) -> list[Trace]:
-    """Each level has its shapes, by the names of their lines. Several are told apart by name and dashes."""
+    """Each level maps line names to shapes. Different levels get different names and dash styles."""
     guides = []
     for shapes, dash in zip(levels, itertools.cycle(_DASHES)):
         first, *others = shapes
@@ -96,7 +96,7 @@ def scaling(summary: Row) -> Panel:
         if point["speed_up"]:
             setting = point["params"] | {name: point[name] for name in ("scaling", "repeat", *_PATH)}
             charts[f"{point['stage']}: {point['op']}"][json.dumps(setting | {"op": None})].append(point)
-    about = "Throughput over that of the fewest hosts. Dashes mark the ideal, which grows with the hosts."
+    about = "Throughput divided by that of the smallest host count. Dashes mark ideal, linear scaling."
     swept = {title: lines for title, lines in charts.items() if any(len(at) > 1 for at in lines.values())}
     return Panel("scaling", "Scaling", about, [_speed_up(title, lines) for title, lines in swept.items()])
 
@@ -128,12 +128,12 @@ def clients(summary: Row) -> Panel:
             row[client] = text.format_seconds(timing["median_seconds"])
             row[f"{client} spread"] = text.format_spread(timing["spread"])
         rows.append(row | {"ifrt / pjrt": f"{second['median_seconds'] / first['median_seconds']:.2f}"})
-    about = "Median time on ifrt over that on pjrt. A gap that is smaller than the spread may be noise."
+    about = "Median time on ifrt divided by that on pjrt. A gap smaller than the spread may be noise."
     return Panel("clients", "pjrt against ifrt", about, [_ratios(stages)] if rows else [], grid=grid(rows))
 
 
 def _rivals(summary: Row) -> Iterator[tuple[Measured, Measured]]:
-    """Each timing on pjrt, with its like on ifrt: that of its own stage, or else of another."""
+    """Pairs each pjrt timing with the matching ifrt timing, from the same stage if there is one."""
     alike: defaultdict[str, defaultdict[str, dict[str, Measured]]] = defaultdict(lambda: defaultdict(dict))
     for case, timing in _passed(summary):
         setting = [case["kind"], case["params"] | {"client": None}, case["hosts"], case["repeat"]]

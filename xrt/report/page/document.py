@@ -34,7 +34,7 @@ _HERE = Path(__file__).parent
 
 
 def write_page(run: Run, to: str | None = None) -> str:
-    """Returns where it wrote."""
+    """Returns the page's location."""
     where = child(run._folder.address, layout.REPORT) if to is None else to
     refuse_own_files(run, where)
     write_file(where, page(run))
@@ -42,7 +42,7 @@ def write_page(run: Run, to: str | None = None) -> str:
 
 
 def write_history(folder: str, to: str | None = None) -> str:
-    """Of the runs in a folder. Returns where it wrote."""
+    """Writes the history page of the runs in a folder, and returns its location."""
     runs, where = load_runs(folder), child(Folder(folder).address, layout.REPORT) if to is None else to
     for run in runs:
         refuse_own_files(run, where)

@@ -32,7 +32,7 @@ class Shortlist(NamedTuple):
 
 
 def findings(summary: Row) -> Shortlist:
-    """The first of each kind leads, so that no flood of one hides another. Later attempts come first."""
+    """Starts with one finding of each kind, so that no kind is hidden. Later attempts come first."""
     kinds = defaultdict(list)
     for finding in sorted(summary["findings"], key=lambda finding: -(finding["attempt"] or 0)):
         kinds[finding["kind"]].append(finding)
@@ -96,7 +96,7 @@ def hosts(run: Run) -> Grid:
 
 
 def setup(run: Run) -> dict[str, dict[str, Any]]:
-    """The roll call has made sure that all hosts agree, so the last of each side speaks for them."""
+    """The roll call has made sure that all hosts agree, so this shows the last host of each side."""
     found, rows = dict[str, Row](), run.hosts.to_pylist()
     for side in run.sides or [None]:
         last, of = [row for row in rows if row["side"] == side][-1:], f" of {side.upper()}" if side else ""

@@ -128,7 +128,7 @@ def links(series: Sequence[SpooledSeries], summary: Row) -> Panel:
     charts, notes = _those_that_fit(offers)
     about = (
         f"Blank pairs were not measured. Rings mark up to {_MOST_RINGS} pairs that took over {_RINGED_FROM} "
-        "times the median of those with the same fabric and hops."
+        "times the median time of pairs with the same fabric and number of hops."
     )
     return Panel("links", "Links", about, charts, True, notes)
 
@@ -192,7 +192,9 @@ def _those_that_fit(offers: Sequence[_Offer]) -> tuple[list[Chart], list[str]]:
     worst_first = sorted(range(len(offers)), key=lambda at: -offers[at].worst)
     filled = np.cumsum([offers[at].cells for at in worst_first])
     kept = sorted(worst_first[: max(1, int(np.searchsorted(filled, _CELLS_A_PANEL, "right")))])
-    notes = [f"To keep the page small, the {plural(len(offers) - len(kept), 'most even map')} are left out."]
+    notes = [
+        f"To keep the page small, it leaves out the {plural(len(offers) - len(kept), 'most uniform map')}."
+    ]
     return [offers[at].draw() for at in kept], notes if len(kept) < len(offers) else []
 
 

@@ -23,8 +23,8 @@ def pace(run: Run, summary: dict[str, Any]) -> Panel:
         if rows.num_rows:
             charts.append(_chart(f"{case['stage']} {names[case['stage'], case['case_id']]}".strip(), rows))
     about = (
-        "Each device's rate in each lap, as a share of the pod's in the first. Collectives are left out. "
-        f"Of more than {_MOST_LINES} devices, those that ended slowest are drawn."
+        "Each device's rate over time, relative to the pod's initial median. Collectives are left out. "
+        f"At most {_MOST_LINES} devices are drawn: those that were slowest at the end."
     )
     return Panel("pace", "Rate over time", about, charts)
 
