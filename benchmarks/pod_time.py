@@ -13,7 +13,10 @@ from pathlib import Path
 
 from xrt.pod.host_environment import ON_CPU
 
-ON_A_POD = ("start_up", "cases", "sweep", "suite", "many_hosts")
+ON_A_POD = (
+    *("release", "verification", "planning", "page_faults"),
+    *("start_up", "cases", "sweep", "suite", "many_hosts", "closing_page", "acceptance"),
+)
 IN_ONE_HOST = ("transfers", "pairs", "clock", "best_transfer")
 
 

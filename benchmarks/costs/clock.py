@@ -14,6 +14,7 @@ from interleaved import collect
 
 import xrt
 from costs.rows import print_times
+from xrt.harness.libc import same_bytes
 from xrt.harness.patterns import tiled
 from xrt.runtime import shardings
 from xrt.stages.collective import CollectivePrograms
@@ -25,12 +26,13 @@ def reported(kind: str, **params: object) -> float:
     return float(np.median([row["seconds"] for row in measure(kind, runs=RUNS, **params).timings]))
 
 
-def bare(work: Callable[[], object]) -> float:
+def bare(work: Callable[[], object], between: Callable[[object], object] = id) -> float:
     seconds = []
     for _ in range(RUNS + 2):
         began = time.perf_counter()
         result = work()
         seconds.append(time.perf_counter() - began)
+        between(result)
         del result
     return float(np.median(seconds[2:]))
 
@@ -62,6 +64,10 @@ def main() -> None:
         {
             "transfer": lambda: reported("host_device", size=SIZE, devices=1, direction="h2d"),
             "bare transfer": lambda: bare(lambda: client.transfer_to_device(source, target)),
+            "checked": lambda: bare(
+                lambda: client.transfer_to_device(source, target),
+                lambda data: same_bytes(client.transfer_from_device(data), source),
+            ),
             "device_put": lambda: bare(lambda: jax.device_put(source, device).block_until_ready()),
             "reduce": lambda: reported("collective", size=SMALL),
             "single reduce": lambda: reported("collective", size=SMALL, repeats=1),
@@ -71,6 +77,7 @@ def main() -> None:
         ROUNDS,
     )
     print_times("The time reported for a 1 MiB transfer", seconds["transfer"], seconds["bare transfer"], 1.05)
+    print_times("The same, against a loop that verifies", seconds["transfer"], seconds["checked"], None)
     print_times("The same, against `jax.device_put`", seconds["transfer"], seconds["device_put"], None)
     print_times("For an all-reduce of 1 KiB", seconds["reduce"], seconds["bare reduce"], 1.05)
     print_times("The same with `repeats: 1`", seconds["single reduce"], seconds["bare single"], 1.05)

@@ -34,9 +34,7 @@ def in_new_process(variables: dict[str, str]) -> list[list[float]]:
 def main() -> None:
     rounds = np.array([[in_new_process(ON_CPU), in_new_process({})] for _ in range(ROUNDS)])
     for size, (ours, theirs) in zip(SIZES_MIB, rounds.transpose(2, 1, 3, 0), strict=True):
-        said = (
-            f"{np.median(rate):.1f} GB/s, {np.median(faults):,.0f} faults" for rate, faults in (ours, theirs)
-        )
+        said = ("{:.1f} GB/s, {:,.0f} faults".format(*np.median(at, axis=1)) for at in (ours, theirs))
         print_row(f"h2d of {size} MiB, against glibc's own malloc", *said, ratio(ours[0], theirs[0]), None)
 
 

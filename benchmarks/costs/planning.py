@@ -17,7 +17,8 @@ import xrt
 
 def build(mesh):
     rows = jax.sharding.PartitionSpec("x")
-    return xrt.Sharded(lambda x: x * {}, (jax.ShapeDtypeStruct((8 * mesh.size, 8), "float32"),), (rows,), rows)
+    block = jax.ShapeDtypeStruct((8 * mesh.size, 8), "float32")
+    return xrt.Sharded(lambda x: x * {}, (block,), (rows,), rows)
 """
 
 

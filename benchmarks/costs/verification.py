@@ -20,9 +20,8 @@ def memory_passes(size: int) -> float:
     began = time.perf_counter()
     sent = payload(size // WORD.itemsize, 0, 0)
     writing, returned = time.perf_counter() - began, sent.copy()
-    return writing + sum(
-        seconds_of(lambda: same_bytes(sent, returned)) for _ in range(sum(SAMPLING.values()))
-    )
+    rounds = range(SAMPLING["runs"] + SAMPLING["warmup"])
+    return writing + sum(seconds_of(lambda: same_bytes(sent, returned)) for _ in rounds)
 
 
 def one_round() -> tuple[float, float]:
@@ -37,6 +36,4 @@ def one_round() -> tuple[float, float]:
 
 if __name__ == "__main__":
     outside, needed = np.transpose([one_round() for _ in range(ROUNDS)])
-    print_times(
-        "Outside samples in that `host_device` run, against warm-ups and checks", outside, needed, 1.3
-    )
+    print_times("Outside samples in that run, against warm-ups and checks", outside, needed, 1.3)

@@ -261,10 +261,10 @@ def test_executables_that_would_serialize_without_their_code(uncached, tmp_path)
 
 def test_pjrt_uses_jaxs_compilation_cache_and_still_serializes_its_code(uncached, tmp_path, monkeypatch):
     cache_in(tmp_path)
-    events, program = [], xrt.Program.from_function(lambda x: x * x + 1, SPEC)
+    events, (first, second) = [], (xrt.Program.from_function(lambda x: x * x + 1, SPEC) for _ in range(2))
     monkeypatch.setattr("jax._src.monitoring.record_event", events.append)
-    PjrtClient().compile(program)
-    executable = (client := PjrtClient()).compile(program)
+    PjrtClient().compile(first)
+    executable = (client := PjrtClient()).compile(second)
     assert events.count("/jax/compilation_cache/cache_hits") == 1
     loaded = client.deserialize(client.serialize(executable))
     (y,) = client.execute(loaded, [client.transfer_to_device(VALUES, jax.devices()[0])])

@@ -54,7 +54,7 @@ def test_both_clients_agree_on_a_pod_so_large_that_its_batches_repeat(one_block,
     pjrt, ifrt = (measure("resnet50", client, **SMALL) for client in (PjrtClient(), IfrtClient()))
     assert (failed_devices(pjrt), pjrt.checks) == ([], ifrt.checks)
     differing = {name for name, amount in counters(pjrt).items() if amount != counters(ifrt)[name]}
-    assert all(name.endswith("_seconds") for name in differing)
+    assert all(name.endswith(("_seconds", "_page_faults")) for name in differing)
 
 
 @pytest.mark.parametrize(

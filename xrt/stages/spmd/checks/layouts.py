@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from xrt.runtime.shardings import on_device
@@ -17,6 +18,7 @@ from xrt.stages.spmd.checks.fixture import WIDTH, Fixture, check, ring
 from xrt.stages.spmd.checks.mesh_choices import CUBE, GRID, line_of
 
 X = P("x")
+_MOST_SHARDS = 16
 
 
 def _tour(s: Fixture) -> Sharded:
@@ -136,16 +138,24 @@ def process_local(s: Fixture) -> Sharded:
     return Sharded(lambda x: jnp.flip(x, 0), [s.distinct(2 * s.n, WIDTH)], X, X, lambda x: x[::-1])
 
 
+def _in_few_shards(s: Fixture) -> NamedSharding:
+    """One device sends or receives one shard a step, so a shard for each of 1,024 makes a huge program."""
+    shards = max(count for count in range(1, _MOST_SHARDS + 1) if s.n % count == 0)
+    if shards in (1, s.n):
+        return s.on("x")
+    return NamedSharding(Mesh(s.mesh.devices.reshape(shards, -1), ("x", "replicas")), X)
+
+
 @check("hosts copy", mesh_choices.HOSTS)
 def copy_from_one_device(s: Fixture) -> Journey:
     """the client spreads an array from one device over all hosts, and replicates it"""
-    return Journey(s.distinct(s.n, WIDTH), [on_device(s.mesh.devices[-1]), s.on("x"), s.on()])
+    return Journey(s.distinct(s.n, WIDTH), [on_device(s.mesh.devices[-1]), _in_few_shards(s), s.on()])
 
 
 @check("hosts copy", mesh_choices.HOSTS)
 def copy_to_one_device(s: Fixture) -> Journey:
     """the client collects an array from all hosts on one device"""
-    return Journey(s.distinct(s.n, WIDTH), [s.on("x"), on_device(s.mesh.devices[-1])])
+    return Journey(s.distinct(s.n, WIDTH), [_in_few_shards(s), on_device(s.mesh.devices[-1])])
 
 
 @check("hosts copy", mesh_choices.HOSTS)
