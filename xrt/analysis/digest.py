@@ -24,6 +24,7 @@ _AMOUNTS = ("bytes", "work", "ideal_seconds", "bus_factor")
 _FACTS = ("group_size", "work_unit", "collective")
 _SPOOLED = [*_ENDS, "bytes", "median_seconds", "began", "ended"]
 _THREADS = 2
+_MANY_UNITS = 2**14
 _QUANTILES = {"min": 0, "p25": 0.25, "median": 0.5, "p75": 0.75, "max": 1}
 
 
@@ -85,11 +86,19 @@ def _computed(run: Run) -> Iterator[Series]:
     pending = deque[Future[list[Series]]]()
     with ThreadPoolExecutor(_THREADS) as threads:
         for batch in run._batches("timings"):
-            pending.append(threads.submit(series_of, batch))
+            pending.append(threads.submit(_of_batch, batch))
             if len(pending) > _THREADS:
                 yield from pending.popleft().result()
         while pending:
             yield from pending.popleft().result()
+
+
+def _of_batch(batch: Batch) -> list[Series]:
+    found = series_of(batch)
+    if sum(len(series.units) for series in found) > _MANY_UNITS:
+        # Otherwise each thread keeps its largest batch's memory. After every batch, this costs 10% in time.
+        pa.default_memory_pool().release_unused()
+    return found
 
 
 def series_of(timings: Batch | pa.Table) -> list[Series]:

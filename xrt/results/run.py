@@ -16,7 +16,7 @@ from xrt.results.locations import child, split, without_keys
 from xrt.results.parts import Batch, Part, reading
 from xrt.results.tables import FORMAT_VERSION, with_run_id
 
-_ROWS_A_BATCH, _PARTS_A_BATCH = 2**18, 32
+_ROWS_A_BATCH, _PARTS_A_BATCH = 2**17, 32
 _REQUIRED = ("config", "versions")
 _SHAPE = dict.fromkeys([*_REQUIRED, "pod", "ceilings", "contents", "sides"], dict) | {
     "platform": str,

@@ -1,6 +1,7 @@
 """What the page's script hands to Plotly."""
 
 import html
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -53,9 +54,12 @@ def time_axis(usual_seconds: float) -> tuple[float, dict[str, Any]]:
 def rounded(values: np.ndarray | Sequence[float], digits: int = 3) -> list[Any]:
     """To that many significant digits, which keeps the page small. JSON has null for what is not finite."""
     array = np.asarray(values, float)
-    if array.ndim > 1:
-        return [rounded(row, digits) for row in array]
-    finite = np.isfinite(array).tolist()
-    return [
-        float(f"{at:.{digits}g}") if fits else None for at, fits in zip(array.tolist(), finite, strict=True)
-    ]
+    shared: dict[str, float] = {}  # A large map has few distinct values, so its cells share the objects.
+
+    def of(part: np.ndarray) -> list[Any]:
+        if part.ndim > 1:
+            return list(map(of, part))
+        texts = (f"{at:.{digits}g}" if math.isfinite(at) else None for at in part.tolist())
+        return [text and shared.setdefault(text, float(text)) for text in texts]
+
+    return of(array)
