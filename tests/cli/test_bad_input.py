@@ -85,8 +85,8 @@ def refusal(*arguments):
         ("stages.collective.size={'start':1,'end':1TiB,'step':1}", "more than 100,000 values"),
         ("stages.collective.size={'start':1,'end':9999,'step':1} stages.collective.dtype=[f32,f16,bf16] "
          "stages.collective.runs=[1,2,3,4]", "119,988 cases are more than the limit"),
-        ("stages.collective.mesh=2x3", "mesh 2x3 does not match the 4 devices of 2 hosts. These do: 4, 2x2"),
-        ("stages.collective.mesh=3x-1", "These do: 4, 2x2"),
+        ("stages.collective.mesh=2x3", "mesh 2x3 does not match the 4 devices of 2 hosts. Try: 4, 2x2"),
+        ("stages.collective.mesh=3x-1", "Try: 4, 2x2"),
         ("stages.collective.mesh=-1x-1", "expected a mesh such as"),
         ("stages.collective.mesh=2x2 pipeline=scaling", "Or leave 1 out of scaling.hosts."),
         ("stages.collective.mesh=2x2 stages.collective.axes=z", "the mesh 2x2 has only x, y"),

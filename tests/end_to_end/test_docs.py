@@ -5,6 +5,7 @@ import sys
 from dataclasses import asdict
 
 import duckdb
+import follow_guides
 import pytest
 from benches import sweep
 from generated_run import generate
@@ -14,12 +15,12 @@ from typer.testing import CliRunner
 
 import xrt
 from xrt.cli.main import app
-from xrt.config.load import load_config
+from xrt.config.load import load_config, suite_config
 from xrt.results.store import RunStore
 from xrt.results.tables import SCHEMAS
 from xrt.stages.spmd.checks import CHECKS
 
-PAGES = [*sorted(ROOT.glob("*.md")), ROOT / "cluster" / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), ROOT / "cluster" / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
 
 def test_the_example_config_shows_the_defaults(tmp_path):
@@ -133,3 +134,21 @@ def test_the_sizes_for_a_pod_plan():
         app, ["plan", "clients", "pod.accelerator=v6e", "pod.topology=4x4", *overrides]
     )
     assert (planned.exit_code, "7b ifrt" in planned.stdout) == (0, True)
+
+
+@pytest.mark.any_jax
+@pytest.mark.processes
+@pytest.mark.parametrize("guide", sorted(follow_guides.GUIDES.glob("*.md")), ids=lambda guide: guide.stem)
+def test_the_commands_of_a_guide_have_valid_configs(guide, tmp_path, monkeypatch):
+    """scripts/campaigns/follow_guides.py runs them."""
+    monkeypatch.chdir(tmp_path)
+    lines = [shlex.split(line) for line, _ in follow_guides.commands(guide, tmp_path)]
+    asked = [words[words.index("xrt") + 1 :] for words in lines if "xrt" in words]
+    configs = {tuple(at[1:2] if at[0] == "ab" else at[1:]) for at in asked if at[0] in ("run", "ab")}
+    suites = [suite_config(words[1], words[2:]) for words in asked if words[0] == "test"]
+    assert configs or suites
+    for arguments in configs:
+        planned = CliRunner().invoke(app, ["plan", *arguments])
+        assert planned.exit_code == 0, planned.stderr
+    for config, overrides in suites:
+        assert list(load_config(config, overrides).stages) == ["pytest"]

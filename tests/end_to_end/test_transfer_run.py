@@ -222,8 +222,6 @@ def test_a_reduce_scatter_leaves_no_socket_with_a_tiny_send_buffer(pod, flow):
 
 
 def test_a_mesh_that_does_not_match_is_refused_and_the_gang_goes_on(flow):
-    with pytest.raises(
-        xrt.InputError, match=r"2x3 does not match the 4 devices of 2 hosts\. These do: 4, 2x2"
-    ):
+    with pytest.raises(xrt.InputError, match=r"2x3 does not match the 4 devices of 2 hosts\. Try: 4, 2x2"):
         flow.run("collective", hosts=2, mesh="2x3")
     assert flow.run("collective", op="all_to_all", size=600, mesh="3x-1", axes="x").passed

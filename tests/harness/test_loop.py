@@ -1,5 +1,6 @@
 import dataclasses
 import itertools
+import mmap
 import sys
 import threading
 import types
@@ -134,3 +135,18 @@ def test_a_tolerance_passes_small_errors_and_nothing_that_is_not_finite():
 def test_the_transfer_stages_run_on_ifrt(stage):
     params = {"check": "all_to_all"} if stage == "spmd" else {"size": "8KiB", "runs": 2}
     assert failed_devices(measure(stage, xrt.get_client("ifrt"), **params)) == []
+
+
+@pytest.mark.parametrize("is_timed", [True, False])
+def test_the_page_faults_of_samples_alone_are_counted(is_timed):
+    def touch():
+        with mmap.mmap(-1, 500 * mmap.PAGESIZE) as fresh:  # Too small for a huge page.
+            fresh.write(bytes(len(fresh)))
+
+    def stage(bench):
+        if not is_timed:
+            touch()
+        bench.time_tasks([Task(Operation("touch"), bench.devices, touch if is_timed else int)])
+
+    measured = Bench(PjrtClient(), group(), 0, {}).measure(stage)
+    assert (counters(measured)["sample_page_faults"] >= 500) == is_timed

@@ -141,3 +141,11 @@ def test_the_table_says_that_nothing_was_compiled():
 def test_it_needs_a_slice():
     code, _, error = planned({"memory": {}})
     assert (code, "--lower needs the slice to lower for: set pod.accelerator" in error) == (2, True)
+
+
+@pytest.mark.parametrize("check", ["copy_from_one_device", "copy_to_one_device"])
+def test_a_copy_check_stays_a_small_program_on_1024_devices(check):
+    shape = load_config("smoke", ["pod.accelerator=v5p", "pod.topology=8x8x16"]).pod.slice_shape()
+    case = Case("", "spmd", typed("spmd", check=check).parameter_values(), 256, 0)
+    planned = programs_of(case, AbsentPod(stand_in_devices(shape, 1)))
+    assert 16 <= sum(at.program.stablehlo.count("stablehlo.collective_permute") for at in planned) <= 32

@@ -5,6 +5,7 @@ import os
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 import ray
 from jax.sharding import PartitionSpec as P
@@ -14,6 +15,8 @@ import xrt
 from xrt.config.environment import environment
 from xrt.harness.arrays import Block, GlobalArray, Layout
 from xrt.orchestrator.inputs import shard_inputs
+from xrt.pod.gang import Gang
+from xrt.results.store import RunStore
 from xrt.results.tables import Finding
 from xrt.topology.axes import MeshAxes
 
@@ -163,3 +166,43 @@ def test_only_a_new_machine_clears_a_crash_even_one_before_the_gang_was_up(flow)
         store.restate("hosts", [{"host": host, "node_id": node} for host, node in enumerate(nodes)])
         store.record([Finding("crashed_host", "a chip halted", host) for host in crashed])
     assert [at.host for at in flow.crashes()] == [0, 1]
+
+
+@pytest.mark.parametrize(
+    ("stage", "is_elsewhere", "overlaps"),
+    [("spmd", False, True), ("host_device", False, False), ("host_device", True, True)],
+)
+def test_a_case_is_stored_during_the_next_but_never_beside_a_timed_sample(
+    pod, flow, monkeypatch, stage, is_elsewhere, overlaps
+):
+    steps, run_case, commit = [], Gang.run_case, RunStore.commit
+
+    def noted(*arguments):
+        steps.append("(")
+        got = run_case(*arguments)
+        steps.append(")")
+        return got
+
+    assert pod[0].actors.share_drivers_machine
+    monkeypatch.setattr(pod[0].actors, "share_drivers_machine", not is_elsewhere)
+    monkeypatch.setattr(Gang, "run_case", noted)
+    monkeypatch.setattr(RunStore, "commit", lambda *given: (steps.append("s"), commit(*given)))
+    two = {"check": ["psum", "pmax"]} if stage == "spmd" else {"size": [4, 8], "runs": 1}
+    assert column(flow.run(stage, **two).cases, "status") == ["passed"] * 2
+    assert "".join(steps) == ("()(s)s" if overlaps else "()s()s")
+
+
+def test_an_interrupt_between_cases_loses_no_finished_one(flow, tmp_path, monkeypatch):
+    def interrupt(case, done, planned):
+        if "pmax" in case["params"]:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(flow._progress, "case_started", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        flow.run("spmd", check=["psum", "pmax"])
+    assert column(xrt.load_run(tmp_path).cases, "status") == ["passed", "pending"]
+
+
+def test_a_local_pods_ray_agent_opens_no_port(pod):
+    (agent,) = (at for at in psutil.Process().children(recursive=True) if "DashboardA" in at.name())
+    assert [at for at in agent.net_connections() if at.status == psutil.CONN_LISTEN] == []

@@ -246,3 +246,19 @@ def test_a_broadcast_takes_few_rounds():
     source = xrt.get_client().transfer_to_device(VALUES, jax.devices()[0]).type
     plan = moves.exchange(source, source._replace(sharding=line()), tuple(jax.devices()))
     assert plan.program.stablehlo.count("collective_permute") == 1 + 2
+
+
+@pytest.mark.parametrize("order", [("pjrt", "ifrt"), ("ifrt", "pjrt")])
+def test_a_program_is_compiled_once_for_both_clients(order):
+    found, scale = [], 41 + order.index("pjrt")
+    for client in map(xrt.get_client, order):
+        before, program = (
+            client.metrics.baseline(),
+            xrt.Program.from_function(lambda x: scale * x, like(VALUES)),
+        )
+        (result,) = client.execute(
+            client.compile(program), [client.transfer_to_device(VALUES, jax.devices()[0])]
+        )
+        np.testing.assert_array_equal(client.transfer_from_device(result), scale * VALUES)
+        found.append([client.metrics.since(before)[name] for name in ("compiles", "cache_hits")])
+    assert found == [[1, 0], [0, 1]]

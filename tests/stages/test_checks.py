@@ -1,6 +1,7 @@
 """The catalogue, random programs and fingerprints, on three hosts of four devices with permuted ids."""
 
 import contextlib
+import importlib
 import json
 import os
 import re
@@ -13,7 +14,7 @@ import jax
 import numpy as np
 import pytest
 from benches import group, measure, sweep
-from support import ROOT, column, finish, live_gang, on_host
+from support import ROOT, column, finish, live_gang, on_host, on_hosts
 
 import xrt
 from xrt.config.load import load_config
@@ -276,3 +277,15 @@ def test_no_stage_is_left_out_of_the_fingerprint_test():
     # host_device launches nothing that spans hosts, and what the last two launch is not xrt's to compile.
     exempt = {"function", "host_device", "pytest", "command"}
     assert {row[1] for row in mark.args[1]} == {*KINDS, "example"} - exempt
+
+
+@pytest.mark.parametrize("check", ["copy_from_one_device", "copy_to_one_device"])
+def test_a_copy_is_right_with_fewer_shards_than_devices(pod, flow, check):
+    def allow(shards):
+        importlib.import_module("xrt.stages.spmd.checks.layouts")._MOST_SHARDS = shards
+
+    on_hosts(pod[0], lambda: allow(2))
+    try:
+        assert column(flow.run("spmd", check=check).cases, "status") == ["passed"]
+    finally:
+        on_hosts(pod[0], lambda: allow(16))

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -234,3 +236,15 @@ def test_what_really_ran_is_recorded():
     measured = measure("collective", op="broadcast", size=64, **FEW)
     assert measured.ran == ["all-reduce"]
     assert {row["detail"] for row in measured.checks} == {None, "collective-broadcast ran as all-reduce"}
+
+
+def test_a_pairwise_pattern_leaves_idle_devices_out_and_never_passes_them():
+    pattern = replace(
+        OPS["ppermute"].pattern(group().mesh, Operands(("x",), 4, 128, "int32")), is_pairwise=True
+    )
+    # Device 0 sends to device 1. Each row is a salt, a rank, a source, and whether the device sends.
+    keys = np.array([[7, 0, 0, 1], [7, 1, 0, 0], [7, 2, 2, 0], [7, 3, 3, 0]], np.uint32).ravel()
+    (blocks,) = pattern.fill.lowered.compile()(keys)
+    assert np.asarray(blocks).any(axis=1).tolist() == [True, False, False, False]
+    (differs,) = pattern.check.lowered.compile()(keys, np.roll(blocks, 1, axis=0))
+    assert np.asarray(differs).tolist() == [True, False, True, True]

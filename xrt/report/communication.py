@@ -13,7 +13,7 @@ Group = Mapping[str, Any]
 SHOWN = 6
 _MARKS = {"user": "", "autodiff": "**", "compiler": "*"}
 _LEGEND = {
-    "compiler": "* The compiler placed it, for that line.",
+    "compiler": "* The compiler inserted this collective for that line.",
     "autodiff": "** This collective comes from the gradient of that line.",
 }
 

@@ -42,7 +42,7 @@ def _costs(found: Row) -> Iterator[str]:
     room = f", out of {format_size(found['device_bytes'])}" if found["slice"] else ""
     yield f"Memory{room}: {inputs} of inputs, {outputs} more of outputs, about {temporaries} of temporaries."
     if largest := [f"{name} ({format_size(size)})" for name, size in found["largest_inputs"].items()]:
-        yield f"The largest: {', '.join(largest)}."
+        yield f"The largest inputs: {', '.join(largest)}."
     if found["slice"]:
         longest = sorted(found["traffic_seconds"].items(), key=lambda pair: -pair[1])
         traffic = (f", {text.format_seconds(at)} over {axes}" for axes, at in longest if at)

@@ -96,7 +96,7 @@ def fitted(sides: Sequence[int], size: GroupSize, written: str) -> tuple[int, ..
     if math.prod(shape) != size.devices:
         raise ValueError(
             f"the mesh {written} does not match the {plural(size.devices, 'device')} of "
-            f"{plural(size.hosts, 'host')}. These do: {_valid_meshes(size.devices)}."
+            f"{plural(size.hosts, 'host')}. Try: {_valid_meshes(size.devices)}."
             + " One size may be -1."
             * (_REST not in sides)
         )
