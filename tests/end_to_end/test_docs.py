@@ -57,6 +57,16 @@ def test_links_lead_somewhere(page):
     assert [target for target in targets if not (page.parent / target).exists()] == []
 
 
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
+def test_links_to_headings_find_them(page):
+    def anchors(file):
+        headings = re.findall(r"^#+ (.*)", re.sub(r"\]\(.*?\)", "", file.read_text()), re.MULTILINE)
+        return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+    links = re.findall(r"\]\(([^)#]*)#([^)]+)\)", page.read_text())
+    assert [(to, at) for to, at in links if at not in anchors(page.parent / to if to else page)] == []
+
+
 def test_the_reports_commands_run(tmp_path, monkeypatch):
     shutil.copytree(FORMAT_1, tmp_path / "runs" / "first")
     monkeypatch.chdir(tmp_path)

@@ -47,7 +47,7 @@ def test_targets_share_the_import_of_jax_and_nothing_of_their_own(sandboxes):
 
 def test_a_process_that_dies_gives_its_last_words_and_harms_no_other(sandboxes):
     other = sandboxes.ask(Probe, "other", 1, "ids")
-    with pytest.raises(SandboxError, match=r"tried dying ended by SIGKILL: .*shapes match"):
+    with pytest.raises(SandboxError, match=r"inspected dying ended by SIGKILL: .*shapes match"):
         sandboxes.ask(Probe, "dying", 1, "abort")
     assert sandboxes.ask(Probe, "other", 1, "ids") == other
     assert sandboxes.ask(Probe, "dying", 1, "ids")[1] == other[1]

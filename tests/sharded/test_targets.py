@@ -117,7 +117,7 @@ def test_a_module_that_does_not_import_is_bad_input(tmp_path, monkeypatch):
 
 @pytest.mark.processes
 def test_a_target_that_ends_its_process_does_not_end_the_driver():
-    with pytest.raises(xrt.InputError, match="the process that tried targets:exits ended with status 7"):
+    with pytest.raises(xrt.InputError, match="the process that inspected targets:exits ended with status 7"):
         planned("targets:exits")
 
 

@@ -115,7 +115,11 @@ class LaunchingStage(Stage):
         return replace(self, client=None)  # type: ignore[arg-type]
 
     def why_skip(self, size: GroupSize) -> str | None:
-        return "a TPU program starts only on the whole pod" if size.is_tpu and not size.is_whole_pod else None
+        return (
+            "a program that starts JAX itself needs every host of a TPU pod"
+            if size.is_tpu and not size.is_whole_pod
+            else None
+        )
 
     def traits(self) -> Traits:
         return super().traits() | {"shows_ran": True}

@@ -1,4 +1,4 @@
-"""What the C library does for a payload that NumPy cannot."""
+"""Calls into the C library that NumPy does not offer."""
 
 import ctypes
 import resource
@@ -18,7 +18,7 @@ def same_bytes(first: np.ndarray, second: np.ndarray) -> bool:
 
 
 def give_back_freed_memory() -> None:
-    """glibc keeps what is freed, for the threads that freed it, so a sweep would add its payloads up."""
+    """glibc keeps freed memory for the thread that freed it, so a sweep's payloads would accumulate."""
     if trim := getattr(_LIBC, "malloc_trim", None):
         trim(0)
 

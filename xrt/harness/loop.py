@@ -31,7 +31,7 @@ from xrt.wording import numbered
 
 T = TypeVar("T")
 R = TypeVar("R")
-# These are also counted within the timed samples alone, where they show whether a state was steady.
+# These are also counted within the timed samples alone, to show that no sample copied or compiled.
 _TIMED_COUNTERS = ("transfers_in", "transfers_out", "copies", "compiles", "executions")
 
 
@@ -54,7 +54,7 @@ class Loop:
         self.inputs, self.brief, self.runs, self.warmup = inputs, brief, runs, warmup
         self.devices = list(group.local_ranks)
         self.is_first_host = 0 in group.local_ranks.values()
-        # These two are of the whole group, so the first host alone fills them in.
+        # These two describe the whole group, so only the first host fills them in.
         self.outputs: list[Row] = []
         self.collectives: list[Row] = []
         self.findings: list[Finding] = []  # They fail the case, and come before those of its checks.
@@ -62,10 +62,10 @@ class Loop:
         self.files: dict[str, bytes] = {}  # By name. The run keeps them in `files_folder`.
         self.files_folder = "files"
         self.kept = dict(kept or {})  # What one call of a case leaves for its next.
-        self.answer: object = None  # To the driver's brief.
+        self.answer: object = None  # Returned to the driver, which sent `brief`.
         self.line_up = group.barrier  # What starts a sample on all hosts at once.
-        self.iteration = 0  # Of the samples that are taken now. Below 0, they are not kept.
-        # A device can be the end of two transfers at once.
+        self.iteration = 0  # Negative during the warm-up, whose samples are not kept.
+        # Two for each device, which can send and receive at once.
         self._threads = [ThreadPoolExecutor(1, HELPER_THREADS) for _ in range(2 * len(self.devices))]
         self._tracer = tracing.Tracer() if trace else None
         self._epoch = time.time() - time.perf_counter()
@@ -90,7 +90,7 @@ class Loop:
         finally:
             self.client.on_compile = None
             trace = self._tracer.stop() if self._tracer else None
-        self._mend_sockets()
+        self._restore_sockets()
         libc.give_back_freed_memory()
         counted = self.client.metrics.since(before) | self._notes
         return Measurements(
@@ -122,7 +122,7 @@ class Loop:
         self._notes.update(amounts)
 
     def ran(self, what: str) -> None:
-        """Says what really ran, where the parameters leave that open."""
+        """Records what really ran, where the parameters do not determine it."""
         self._ran[what] = None
 
     def compile(self, program: Program, intent: Intent | None = None) -> Executable:
@@ -139,7 +139,7 @@ class Loop:
     def compile_where_held(self, program: Program) -> Executable | None:
         """None on a host that has none of the program's devices."""
         executable = refusal = None
-        self._mend_sockets()  # An untimed program may have run.
+        self._restore_sockets()  # An untimed program may have run.
         if self.group.local_ranks.keys().isdisjoint(program.signature.devices):
             self.client.announce(program)
         else:
@@ -212,7 +212,7 @@ class Loop:
         return self.time_steps(operations, lambda: self.client.execute_replicated(program, inputs)[0])
 
     def operate(self, executable: Executable, inputs: Sequence[Data]) -> Data:
-        """Launches one of a long stage's operations, as against what makes its inputs or checks it."""
+        """Launches one of a long stage's own operations. A `corrupt` drill flips bits only in these."""
         return self.client.execute_replicated(executable, inputs)[0]
 
     def judge(self, check: str, device: Device, verdict: Verdict) -> None:
@@ -235,14 +235,14 @@ class Loop:
                 yield
             faults = libc.page_faults() - faults
             self.group.barrier()
-        self._mend_sockets()
+        self._restore_sockets()
         if is_kept:
             self._notes["sample_page_faults"] += faults
             moved = self.client.metrics.since(before)
             for name in _TIMED_COUNTERS:
                 self._notes[f"timed_{name}"] += moved[name]
 
-    def _mend_sockets(self) -> None:
+    def _restore_sockets(self) -> None:
         if self._shrinks_sockets:
             gloo.restore_send_buffers()
 

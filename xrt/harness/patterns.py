@@ -1,6 +1,6 @@
 """Makes a benchmark's inputs on the devices, and checks its output there against a closed form.
 
-Nothing large crosses PCIe, and neither program has a collective, so they do not lean on what they test.
+Nothing large crosses PCIe, and neither program has a collective, so they do not depend on what they test.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -59,7 +59,7 @@ def whole_numbers(shape: Shape, salt: Any, bound: int) -> jax.Array:
 
 @dataclass(frozen=True)
 class Keys:
-    """What one device's data follows from."""
+    """The numbers from which one device's data is generated."""
 
     salt: Any  # Differs by round, so that a stale buffer is wrong, and by group.
     rank: Any
@@ -172,7 +172,7 @@ class Verifier:
             self._round += 1
             keys = {device: self._keys_for(roles[device]) for device in self._bench.devices}
             placed = self._client.transfer_shards_to_device(keys, spec.shape, spec.sharding)
-            # No name holds the payload, so it is freed before the next round makes its own.
+            # No variable holds the payload, so it is freed before the next round allocates.
             self._verify(check, keys, placed, timed(self._filled(placed)), judged)
 
     def _filled(self, placed: Data) -> list[Data]:
@@ -203,13 +203,16 @@ class Verifier:
         return np.array([salt, role.rank, role.source, role.sends], np.uint32)
 
     def _explain(self, own_keys: np.ndarray, shard: Data) -> Verdict:
-        """This host's CPU works out the block afresh, to say what is wrong with it."""
+        """Computes the expected block on this host's CPU, to report which elements are wrong."""
         client = self._client
         keys = client.transfer_to_device(own_keys, jax.local_devices(backend="cpu")[0])
         program = Program.from_function(lambda keys: self._pattern.expected(Keys(*keys)), keys.spec)
         (expected,) = client.execute(client.compile(program), [keys])
         verdict = compare(client.transfer_from_device(shard), Expected(client.transfer_from_device(expected)))
-        unsure = Verdict(False, detail="the device finds its result wrong, and its host finds it right")
+        unsure = Verdict(
+            False,
+            detail="the check failed on the device, but the same result is right on its host",
+        )
         return unsure if verdict.passed else verdict
 
 

@@ -1,4 +1,4 @@
-"""Asks about the user's code in other processes, so that the driver starts no backend and holds no array."""
+"""Inspects the user's code in child processes, so that the driver starts no backend and holds no array."""
 
 import functools
 from multiprocessing.connection import Connection
@@ -14,7 +14,7 @@ from xrt.runtime.child import NoAnswerError
 from xrt.runtime.fork_server import Forked, ForkServer
 from xrt.runtime.interpreter import Interpreter, unusable
 
-_VARIABLES = {"JAX_PLATFORMS": "cpu", "TF_CPP_MIN_LOG_LEVEL": "1"}  # XLA's warnings are read.
+_VARIABLES = {"JAX_PLATFORMS": "cpu", "TF_CPP_MIN_LOG_LEVEL": "1"}  # xrt reads XLA's warnings.
 _FEWEST_DEVICES = 16
 _MOST_PROCESSES = 8  # Each keeps the user's libraries and compiled programs in memory.
 
@@ -24,9 +24,9 @@ class SandboxError(UserError):
 
 
 class Sandboxes:
-    """Each target has a process of its own, so what one imports is not counted among another's code.
+    """Each target has a process of its own, so that one target's imports do not enter another's case id.
 
-    They serve one run or plan, and are then closed. The next sees the user's code afresh.
+    They serve one run or plan, and are then closed. The next run imports the user's code again.
     """
 
     def __init__(self, seconds: float, interpreter: Interpreter | None = None) -> None:
@@ -51,7 +51,7 @@ class Sandboxes:
         return answer
 
     def recall(self, server: type, target: str, devices: int, *question: object) -> Any:
-        """Asks only once, also if the answer is an error."""
+        """Like `ask`, but remembers the answer, even if that is an error."""
         if (key := (server, *question)) not in self._answers:
             try:
                 self._answers[key] = self.ask(server, target, devices, *question)
@@ -72,7 +72,7 @@ class Sandboxes:
             self._end(target)
         if target not in self._running:
             self._end(*list(self._running)[_MOST_PROCESSES - 1 :])
-            name, devices = f"the process that tried {target}", max(devices, _FEWEST_DEVICES)
+            name, devices = f"the process that inspected {target}", max(devices, _FEWEST_DEVICES)
             child = Forked(name, f"{__name__}:serve", self._seconds, self._fork_server(server))
             self._running[target] = devices, child
             child.ask((_Setup, "begin", devices, target, carried.PICKLED.get(target)))

@@ -83,7 +83,7 @@ class CaseRunner:
         record.start_clock()
         planned, case, need = record.planned, record.planned.case, record.planned.assessment.footprint
         hosts, size = gang.shape.choose(case.hosts), gang.shape.size(case.hosts)
-        # A changed file looks like a wrong result on every host. So it is ruled out before any is blamed.
+        # A changed file would look like a wrong result on every host, so it is ruled out first.
         planned.refuse_changes()
         rooms = [gang.rooms[at] for at in hosts]
         if why := planned.assessment.why_skip or why_too_large(need, size, rooms, hosts):
@@ -110,7 +110,7 @@ class CaseRunner:
             record.commit("error", findings[0].headline)
             return
         findings += supply.findings
-        if findings:  # Rating can ask the gang, which can fail.
+        if findings:  # Stored now, since rating calls the gang, which can fail.
             record.commit("failed", findings[0].headline, findings, got)
         got.tables["timings"], too_fast = self._rater.rate(gang, got.tables["timings"], size)
         findings += too_fast

@@ -62,7 +62,7 @@ class CaseRecord:
         got: Gathered | None = None,
         attempt: int | None = None,
     ) -> None:
-        """`attempt` is that of the machines which the findings speak of, if it is not this one."""
+        """`attempt` is the one that the findings are about, if that is not the current one."""
         case, store, got = self.planned.case, self._store, got or Gathered({})
         seconds = self.seconds
         self.row |= {"status": status, "reason": reason, "ran": got.ran, "wall_seconds": seconds}
@@ -82,7 +82,7 @@ class CaseRecord:
             self.commit("skipped", why)
 
     def while_running(self, wrong: Sequence[Mapping[str, Any]]) -> None:
-        """A wrong result is committed on sight, so that no later crash can have it retried into a pass."""
+        """Commits a wrong result at once, so that a later crash cannot get the case retried and passed."""
         self._store.check_claim()
         if len(wrong) > self._wrong_so_far:
             self.planned.refuse_changes()

@@ -64,7 +64,7 @@ class Workflow:
         self._standard: Standard | None = None
         if gang.has_joined or gangs.shape is None:
             self._meet_devices()
-        # A resumed pipeline runs from its start, and says again what it had said.
+        # A resumed pipeline runs from its start, and so reports the same findings again.
         self._said_before = set(map(Finding.of_row, store.appended("findings").to_pylist()))
         self._has_findings = any(at.kind == WRONG_RESULT for at in self._said_before)
         self._failure: BaseException | None = None
@@ -117,7 +117,7 @@ class Workflow:
             self._store.record([finding])
 
     def conclude(self, sentence: str) -> None:
-        """Gives the summary its last word, on one line or several. It does not change the run's status."""
+        """Sets the text that ends the summary. It does not change the run's status."""
         self._store.describe(conclusion=str(sentence))
 
     def judge(self, *results: StageResult) -> Judgement:
@@ -144,7 +144,7 @@ class Workflow:
         return self._gangs.shape
 
     def _meet_devices(self) -> Standard:
-        """Has a gang join, if none has yet, and gives what its hardware is judged by."""
+        """Starts JAX on a gang if none has yet, and returns the standard for judging its hardware."""
         if self._standard is None:
             gang = self._gangs.latest if self._gangs.has_joined else self._recovery.gang()
             self._runner.meet(gang)
@@ -154,7 +154,7 @@ class Workflow:
         return self._standard
 
     def _raise_failure(self) -> None:
-        """A pipeline that catches the end of its run can neither go on nor pass."""
+        """Raises again the error that ended the run, in case the pipeline caught it."""
         if self._failure is not None:
             raise self._failure
 

@@ -1,4 +1,4 @@
-"""One actor on each seat of a reservation, called together and watched. A call ends at the first trouble."""
+"""Calls the actors of a gang together, and watches them. A call ends at the first sign of a fault."""
 
 import re
 import socket
@@ -38,7 +38,7 @@ _ECHO_SECONDS = 1
 _USERS_ECHO_SECONDS = 10  # Their code may have run for long since the last barrier.
 _CRASH_ECHO_SECONDS = 3  # A crashing process first writes its stacks.
 # Longer than Ray takes to give up a dead node.
-_INQUEST_SECONDS = 30
+_INVESTIGATION_SECONDS = 30
 _ANSWER_SECONDS = 3
 _COLOURS = re.compile(r"\x1b\[[\d;]*m")
 # Gets each host's last pulse and the answers so far, from the moment a call is sent. It may raise to end it.
@@ -106,7 +106,7 @@ class Actors:
             observe(watchdog.pulses, call.answers)
             alarm = watchdog.alarm(call.pending.values(), time.monotonic())
             if call.is_troubled or alarm or self._heartbeats.frozen(watchdog) or self._has_lost_a_node():
-                evidence = self._inquest(call, alarm)
+                evidence = self._investigate(call, alarm)
                 observe(watchdog.pulses, call.answers)
                 findings, own = blame(evidence), [why for why in call.failures.values() if why.is_users]
                 if len(own) == len(call.called) and findings[0].kind in ("crashed_gang", "crashed_host"):
@@ -125,7 +125,7 @@ class Actors:
     def evidence_of_logs(
         self, doing: str, called: Collection[int], frozen: Mapping[int, Sight | None] | None = None
     ) -> Evidence:
-        """A host that can answer does so at once. For any other, a task goes to its node, unless silent."""
+        """Asks each host for its logs. If one cannot answer, a task reads them on its node."""
         frozen, known = frozen or {}, self.identities
         asked = {self.handles[at].logs.remote(known[at]): at for at in known.keys() - frozen.keys()}
         read = _logs_among(collect(asked, _ANSWER_SECONDS)) if asked else {}
@@ -166,11 +166,14 @@ class Actors:
             call.is_troubled = True
             call.failures.setdefault(host, _as_failure(error))
 
-    def _inquest(self, call: _Call, alarm: Alarm | None) -> Evidence:
-        """Goes on listening until every host is accounted for."""
+    def _investigate(self, call: _Call, alarm: Alarm | None) -> Evidence:
+        """Collects evidence until every host has answered, failed or been found frozen."""
         beats, began = self._heartbeats, time.monotonic()
         is_users = any(why.is_users for why in call.failures.values())
-        echo, limit = Deadline(_USERS_ECHO_SECONDS if is_users else _ECHO_SECONDS), Deadline(_INQUEST_SECONDS)
+        echo, limit = (
+            Deadline(_USERS_ECHO_SECONDS if is_users else _ECHO_SECONDS),
+            Deadline(_INVESTIGATION_SECONDS),
+        )
 
         def is_settled() -> bool:
             unheard = {host for host, when in beats.heard.items() if when < began} - beats.dead.keys()
@@ -189,9 +192,8 @@ class Actors:
                 gone, again = self._reservation.gone, Deadline(BEAT_SECONDS)
         frozen = beats.frozen(call.watchdog)
         if not call.failures and not frozen and (alarm is None or alarm.is_stuck):
-            frozen = (
-                beats.silent()
-            )  # However busy, a host that keeps all waiting and says nothing is at fault.
+            # However busy it is, a silent host that keeps the others waiting is at fault.
+            frozen = beats.silent()
         written = self.evidence_of_logs(call.doing, call.called, frozen)
         causes = (crash_cause(written.logs.get(host, "")) for host in call.failures)
         if call.pending and not gone and (written.libtpu.quotes or any(causes)):  # It may hit every host.
@@ -237,7 +239,7 @@ class Actors:
         """A node that is dying never answers, and Ray fails its task once it gives the node up."""
         gone = self._reservation.gone
         pending = {on_node(self._seats[at], probe, self.identities[at]): at for at in hosts if at not in gone}
-        return collect(pending, _INQUEST_SECONDS) if pending else {}
+        return collect(pending, _INVESTIGATION_SECONDS) if pending else {}
 
 
 def _variables(reservation: Reservation, pod: PodConfig, seat: Seat) -> dict[str, str]:

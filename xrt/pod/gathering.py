@@ -1,4 +1,4 @@
-"""What each host reports of a case, and the same from all of them."""
+"""Each host's report of a case, and the merge of those reports."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -18,7 +18,7 @@ class Report:
     ran: Sequence[str]
     trace: bytes | None
     stop: CaseStopError | None
-    wrong: Sequence[Mapping[str, Any]]  # The failed rows of `checks` once more, as a pulse has them.
+    wrong: Sequence[Mapping[str, Any]]  # The failed rows of `checks`, in a heartbeat's form.
     findings: Sequence[Finding]
     warnings: Sequence[Finding]
     files: Mapping[str, bytes]
@@ -38,7 +38,7 @@ class Gathered:
 
 
 def gather(by_host: Mapping[int, Report]) -> Gathered:
-    """What several hosts say alike is kept once."""
+    """A finding or a note that several hosts report is kept once."""
     reports = list(by_host.values())
     return Gathered(
         {name: _joined(name, reports) for name in REPORTED_TABLES},

@@ -49,7 +49,7 @@ from xrt.topology.wiring import Wiring
 
 @dataclass(frozen=True)
 class Roster:
-    """Who is who, indexed by host. None of these numberings need agree with another."""
+    """Each host's process id and device ids, indexed by host. These numberings can all differ."""
 
     process_ids: Sequence[int]
     jax_ids: Sequence[Sequence[int]]
@@ -68,7 +68,7 @@ class Host:
         gc.freeze()  # Each full collection would walk all that JAX and Ray imported.
         self._host, self._worker = host, worker or RayWorker.here()
         self._inputs: dict[str, LocalParts] = {}  # Of the next case.
-        self._kept: Mapping[str, Any] = {}  # By the last call, if the next is of the same case.
+        self._kept: Mapping[str, Any] = {}  # What the last call left for the next call of its case.
         self._last_case: CaseKey | None = None
         self._vitals = Vitals()
         self._sandboxes: Sandboxes | None = None
@@ -216,7 +216,7 @@ class Host:
         )
 
     def make_way(self, is_tpu: bool, numa_interleave: bool) -> None:
-        """For this process's JAX, or for that of a program that it launches, which inherits the policy."""
+        """Prepares for JAX to start, here or in a launched program, which inherits the NUMA policy."""
         if numa_interleave:
             machine.interleave_numa()
         if is_tpu:

@@ -1,4 +1,4 @@
-"""A Parquet file of a run, decoded when asked, and named if it is damaged."""
+"""A Parquet file of a run. It is decoded on demand, and an error names it if it is damaged."""
 
 import contextlib
 from collections.abc import Iterator, Sequence

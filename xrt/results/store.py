@@ -98,9 +98,8 @@ class RunStore:
 
     def load(self) -> Run:
         run = read_run(self._folder)
-        run.status = self.manifest[
-            "status"
-        ]  # It stands, even if the store is lost before the cases are read.
+        # The status stands, even if the store is lost before the cases are read.
+        run.status = self.manifest["status"]
         return run
 
     def describe(self, **facts: Any) -> None:

@@ -41,7 +41,7 @@ class Answerer(ABC):
                 )
             return self._pipe.recv()
         except (EOFError, ConnectionError):
-            raise NoAnswerError(self._last_words()) from None
+            raise NoAnswerError(self._why_it_ended()) from None
 
     def close(self) -> None:
         self._end(kill=True)
@@ -52,7 +52,7 @@ class Answerer(ABC):
     def _end(self, *, kill: bool) -> int:
         """Waits for the process to end, and returns its exit code, which is negative for a signal."""
 
-    def _last_words(self) -> str:
+    def _why_it_ended(self) -> str:
         code, _, log = self._end(kill=False), self._log.seek(0), self._log.read()
         how = f"by {signal.Signals(-code).name}" if code < 0 else f"with status {code}"
         stated = [aborted] if (aborted := abort_message(log)) else _STATED_ERROR.findall(log)

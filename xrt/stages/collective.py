@@ -34,15 +34,15 @@ class Collective(Stage):
         "sum",
         parse=values.choice("reduction", REDUCERS),
         label="value",
-        about="of all_reduce: sum, max, min",
+        about="the reduction of all_reduce: sum, max or min",
         when=When("to the op all_reduce", lambda stage: stage.op == "all_reduce"),
     )
     size: int | None = param(
         None,
         unit="bytes",
-        about="bytes in the larger of a device's input and output; 16MiB if neither is given",
+        about="bytes in the larger of a device's input and output; the default is 16MiB",
     )
-    part_size: int | None = param(None, unit="bytes", about="instead: bytes for each rank, if it has parts")
+    part_size: int | None = param(None, unit="bytes", about="bytes of each rank's part, in place of size")
     dtype: str = param("float32", choices=EXACT_UP_TO, label="value")
     scope: str | None = param(
         "pod",
@@ -51,19 +51,19 @@ class Collective(Stage):
         when=When("where there is no mesh", lambda stage: stage.mesh is None or stage.scope != "pod"),
     )
     mesh: str | None = param(
-        None, parse=values.optional(meshes.mesh_text), about="instead of a scope: such as 2x4 or 2x-1"
+        None, parse=values.optional(meshes.mesh_text), about="such as 2x4 or 2x-1, in place of scope"
     )
     axes: str | None = param(
-        None, parse=values.optional(meshes.axes_text, "all"), about="of the mesh: x, y, xy...; all"
+        None, parse=values.optional(meshes.axes_text, "all"), about="mesh axes to run over, such as x or xy"
     )
-    repeats: int | None = param("auto", minimum=1, about="inside the program, in each sample")
+    repeats: int | None = param("auto", minimum=1, about="collectives in each sample, in one loop")
     ops = tuple(OPS)
     checks_on_devices = True
 
     def settle(self) -> Self:
         if self.part_size and self.size:
             raise ValueError(
-                "size is the whole and part_size one rank's. Give one, and set the other to null"
+                "size is the whole array and part_size a rank's part. Give one, and set the other to null"
             )
         size = None if self.part_size else self.size or _DEFAULT_BYTES
         settled = replace(self, size=size, reduce=self.reduce if self.op == "all_reduce" else None)

@@ -42,9 +42,9 @@ def why_too_large(
 
 
 def roomiest(need: Footprint, rooms: Sequence[Room], hosts: Sequence[int]) -> tuple[int, int, int]:
-    """A host, what it has free while the case's arrays arrive, and what all have free together.
+    """The host with the most free memory once the case's arrays arrive, that memory, and the pod's total.
 
-    Those arrays are under half of a host's need.
+    Those arrays take less than half of a host's footprint.
     """
     sharers = _sharers(rooms)
     # Hosts that share a pool read it at different moments. The lowest reading comes last, and so wins.

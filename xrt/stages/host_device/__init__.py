@@ -32,34 +32,36 @@ _MOST_CHUNKS = 2**16
 class HostDevice(Stage):
     """Host memory to devices and back"""
 
-    size: int | None = param(None, unit="bytes", about="bytes for each device; 16MiB if neither is given")
-    total_size: int | None = param(None, unit="bytes", about="instead: bytes of one sharded array")
+    size: int | None = param(None, unit="bytes", about="bytes for each device; the default is 16MiB")
+    total_size: int | None = param(None, unit="bytes", about="bytes of one sharded array, in place of size")
     devices: int | None = param(
-        "all", parse=values.optional(values.integer(1), "all"), about="the first ones of each host"
+        "all", parse=values.optional(values.integer(1), "all"), about="how many devices of each host to use"
     )
     mode: str = param(
         "all",
         choices=_MODES,
         label="value",
-        about="all: at once; alone: in turn; sharded: one array",
+        about="all: devices at the same time; alone: one at a time; sharded: one array over them",
         when=When(
             "where there is no total_size, which implies sharded",
             lambda stage: stage.total_size is None or stage.mode != "all",
         ),
     )
-    direction: str = param("each", choices=_DIRECTIONS, about="each: in turn; h2d; d2h; both: at once")
+    direction: str = param(
+        "each", choices=_DIRECTIONS, about="h2d; d2h; each: one after the other; both: at the same time"
+    )
     strategy: str = param("simple", choices=STRATEGIES, label="value")
     chunk_size: int | None = param(
         "auto",
         unit="bytes",
         load="fixed",
-        about="auto: 16MiB if pipelined, searched for if chunked",
+        about="auto: 16MiB for pipelined, and the fastest size for chunked",
         when=When("with the strategy pipelined or chunked", lambda stage: stage.strategy in _IN_CHUNKS),
     )
     threads: int | None = param(
         4,
         parse=values.integer(1),
-        about="for each array, if chunked",
+        about="threads for each array, with the strategy chunked",
         when=When("with the strategy chunked", lambda stage: stage.strategy == "chunked"),
     )
     ops = ("h2d", "d2h")
@@ -101,11 +103,11 @@ class HostDevice(Stage):
         devices = bench.devices[: self.devices]
         singles = [[device] for device in devices]
         turns = {"all": [singles], "alone": [[single] for single in singles], "sharded": [[devices]]}
-        chunk = self.chunk_size  # One search serves every turn, so that the devices can be compared.
+        chunk = self.chunk_size  # All devices use one chunk size, so that they can be compared.
         for targets in turns[self.mode]:
             with contextlib.ExitStack() as pools:
                 chunk = self._measure(bench, self._buffers(bench, targets, pools), chunk)
-            gc.collect(0)  # Only then does JAX 0.12 let go of the last source that it copied.
+            gc.collect(0)  # JAX 0.12 releases the last source that it copied only in a collection.
 
     def footprint(self, size: GroupSize) -> Footprint:
         devices = 1 if self.mode == "alone" else self.devices or size.devices_per_host

@@ -90,7 +90,9 @@ class HostBuffer:
         for piece, fetched in zip(self._sent, self.fetched[position :: len(self.devices)], strict=True):
             sent, found = self._share(piece, device), fetched.reshape(-1)
             if np.array_equal(found[::_PAGE], sent[::_PAGE]):
-                return Verdict(False, detail="what came back changed with its source, so it was never copied")
+                return Verdict(
+                    False, detail="the data that came back changed with its source, so it was never copied"
+                )
             sent[::_PAGE] ^= self._mark
             verdict = compare(found, Expected(sent, [start + position * sent.size]))
             sent[::_PAGE] ^= self._mark  # The next round's upload may have been made with the marks.

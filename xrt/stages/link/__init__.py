@@ -38,12 +38,12 @@ class Link(Stage):
         "auto",
         choices=["host", "device", "within_host", "auto"],
         label="value",
-        about="what is paired: host, device, within_host; auto: every link of a TPU, else hosts",
+        about="what to pair: host, device or within_host; auto: devices on a TPU, and otherwise hosts",
     )
-    pairs: str = param("auto", parse=pairs_text, about="auto: neighbours on a TPU; all; or such as 0-1+2-3")
-    direction: str = param("one_way", choices=["one_way", "both"], about="one_way: in turn; both: at once")
+    pairs: str = param("auto", parse=pairs_text, about="auto (neighbours on a TPU), all, or e.g. 0-1+2-3")
+    direction: str = param("one_way", choices=["one_way", "both"], about="one_way, or both ways at once")
     dtype: str = param("float32", choices=EXACT_UP_TO, label="value")
-    repeats: int | None = param("auto", minimum=1, about="inside the program, in each sample")
+    repeats: int | None = param("auto", minimum=1, about="transfers in each sample, in one loop")
     ops = ("receive",)
     checks_on_devices = True
 
@@ -107,8 +107,8 @@ class Link(Stage):
         operands = Operands((AXIS,), group.size, self._elements(), self.dtype)
         return replace(_SEND.pattern(group.mesh, operands), is_pairwise=True)
 
-    def _circles(self, group: Group) -> list[Ends]:
-        """The ends of each are paired among themselves."""
+    def _pairing_sets(self, group: Group) -> list[Ends]:
+        """The sets whose members are paired with each other. A member is one device, or a host's devices."""
         hosts = defaultdict(list)
         for device, number in group.ordinals.items():
             hosts[group.site(device).host].append(number)
@@ -118,7 +118,9 @@ class Link(Stage):
         return [[[number] for number in numbers] for numbers in together]
 
     def _schedule(self, group: Group, wiring: Wiring) -> list[list[Pair]]:
-        each = [schedule(self.pairs, self.direction == "both", ends, wiring) for ends in self._circles(group)]
+        each = [
+            schedule(self.pairs, self.direction == "both", ends, wiring) for ends in self._pairing_sets(group)
+        ]
         return [list(itertools.chain(*at_once)) for at_once in itertools.zip_longest(*each, fillvalue=())]
 
     def _say_what_is_covered(self, bench: Bench, wiring: Wiring) -> None:
@@ -129,15 +131,16 @@ class Link(Stage):
         else:
             what = f"pairs of {'hosts' if self.scope == 'host' else 'devices'}"
             covered = len(set(map(frozenset, pairs)))
-            links = sum(math.comb(len(ends), 2) for ends in self._circles(group))
+            links = sum(math.comb(len(ends), 2) for ends in self._pairing_sets(group))
         if wiring.is_twisted is not None:
             what += f" of a {'twisted' if wiring.is_twisted else 'plain'} torus"
         bench.ran(f"covered {covered} of {links} {what}")
         bench.note(links_covered=covered, links=links)
         if wiring.is_tpu and (self.scope, self.pairs) == ("device", "auto") and covered < links:
             message = (
-                f"{links - covered} of {links} links were not measured: they go round the slice, and neither "
-                "JAX nor their latency shows whether it is twisted. Name them in `pairs`, with scope: device"
+                f"{links - covered} of {links} links were not measured: they wrap around the slice, "
+                "and neither JAX nor their latency shows whether it is twisted. "
+                "Name them in `pairs`, with scope: device"
             )
             bench.warnings.append(Finding("unknown_twist", message))
 
@@ -161,7 +164,7 @@ class Link(Stage):
         chosen: list[Pair],
         repeats: int,
     ) -> None:
-        """Only a receiver knows when a transfer has ended, so the rows are its."""
+        """Only the receiver knows when a transfer has ended, so each row belongs to a receiver."""
         senders = {receiver: sender for sender, receiver in chosen}
         sending, roles, operations, about = set(senders.values()), {}, {}, {}
         for device in bench.devices:
@@ -183,8 +186,8 @@ class Link(Stage):
 
 
 def _line_up(pattern: Pattern) -> Program:
-    """Hosts leave a barrier one by one, and whichever came first would count its wait as a slow link.
+    """Hosts leave a barrier one by one, so the first would count its wait as a slow link.
 
-    A collective ends on all of them together.
+    This collective ends on all hosts together, and so starts a sample on all at once.
     """
     return pattern.on_each_block(lambda: lax.pmax(lax.axis_index(AXIS), AXIS)[None])

@@ -166,7 +166,7 @@ def all_gather_over_axes(s: Fixture) -> Sharded:
 
 @check("collective mesh", GRID, per_device=True)
 def reduce_scatter_over_axis(s: Fixture) -> Sharded:
-    """each row of the mesh shares out its own sum"""
+    """each row of the mesh reduce-scatters its own sum"""
     x = s.small(*s.sides, 2 * s.sides[1])
     return Sharded(
         lambda x: lax.psum_scatter(x[0], "y", scatter_dimension=1, tiled=True),
@@ -219,7 +219,7 @@ def all_gather_in_groups(s: Fixture) -> Sharded:
 
 @check("collective groups", GROUPED, per_device=True)
 def reduce_scatter_in_groups(s: Fixture) -> Sharded:
-    """each group shares out its own sum"""
+    """each group reduce-scatters its own sum"""
     groups, peers = _groups(s)
     x, places = s.small(s.n, len(groups[0]), WIDTH), np.arange(s.n)[:, None] // len(groups)
 

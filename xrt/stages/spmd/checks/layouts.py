@@ -100,13 +100,13 @@ def _between_every_pair(s: Fixture, layouts: list[P]) -> Sharded:
 
 @check("reshard")
 def reshard_1d(s: Fixture) -> Sharded:
-    """between every pair of a matrix's 3 layouts on a line"""
+    """resharding between every pair of a matrix's 3 layouts on a 1-D mesh"""
     return _between_every_pair(s, [P(), X, P(None, "x")])
 
 
 @check("reshard", mesh_choices.NESTED_GRID)
 def reshard_2d(s: Fixture) -> Sharded:
-    """between every pair of a matrix's layouts on a 2-D mesh"""
+    """resharding between every pair of a matrix's layouts on a 2-D mesh"""
     short, long = s.mesh.axis_sizes
     # Otherwise a cut along both axes is the fuzzer's known fault `reshard`, which would end the gang.
     cuts = ["x", "y", ("x", "y"), ("y", "x")] if long % short == 0 else ["x", "y"]

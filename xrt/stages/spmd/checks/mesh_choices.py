@@ -51,18 +51,18 @@ def _needs_hosts(size: GroupSize) -> str | None:
 
 
 def _needs_whole_pod(size: GroupSize) -> str | None:
-    return _needs_hosts(size) or (None if size.is_whole_pod else "every host of the pod has a part in it")
+    return _needs_hosts(size) or (None if size.is_whole_pod else "it needs every host of the pod")
 
 
 def _can_be_cut(size: GroupSize) -> str | None:
     if size.is_tpu and not size.is_whole_pod:
-        return "the TPU compiler can abort on a part of a part of the pod"
+        return "the case has a subset of the hosts, and the TPU compiler can abort on a subset of that"
     return _needs_hosts(size)
 
 
 def _allows_gaps(size: GroupSize) -> str | None:
     if size.is_tpu:
-        return "the TPU compiler can abort on devices that leave gaps"
+        return "the TPU compiler can abort on a mesh that skips devices"
     return None if size.devices >= 4 else "it needs four devices"
 
 

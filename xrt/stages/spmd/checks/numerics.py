@@ -41,43 +41,43 @@ def _summands(s: Fixture, dtype: Any, exact_up_to: int) -> np.ndarray:
 
 @check("dtype", per_device=True)
 def bfloat16(s: Fixture) -> Sharded:
-    """a sum and three moves in bfloat16"""
+    """psum, all_gather, all_to_all and ppermute in bfloat16"""
     return _sum_and_moves(s, _summands(s, jnp.bfloat16, 2**8))
 
 
 @check("dtype", per_device=True)
 def float16(s: Fixture) -> Sharded:
-    """a sum and three moves in float16"""
+    """psum, all_gather, all_to_all and ppermute in float16"""
     return _sum_and_moves(s, _summands(s, np.float16, 2**11))
 
 
 @check("dtype", per_device=True)
 def int8(s: Fixture) -> Sharded:
-    """a sum and three moves in int8"""
+    """psum, all_gather, all_to_all and ppermute in int8"""
     return _sum_and_moves(s, _summands(s, np.int8, 126))
 
 
 @check("dtype", per_device=True)
 def int32(s: Fixture) -> Sharded:
-    """a sum and three moves of integers that need all their bits"""
+    """psum, all_gather, all_to_all and ppermute of integers that need all their bits"""
     return _sum_and_moves(s, s.small(s.n, 2 * s.n, bound=(2**31 - 1) // s.n, dtype=np.int32))
 
 
 @check("dtype", per_device=True)
 def float8_e4m3(s: Fixture) -> Sharded:
-    """three moves in float8_e4m3fn"""
+    """all_gather, all_to_all and ppermute in float8_e4m3fn"""
     return _sum_and_moves(s, s.small(s.n, 2 * s.n, bound=16, dtype=jnp.float8_e4m3fn), sums=False)
 
 
 @check("dtype", per_device=True)
 def float8_e5m2(s: Fixture) -> Sharded:
-    """three moves in float8_e5m2"""
+    """all_gather, all_to_all and ppermute in float8_e5m2"""
     return _sum_and_moves(s, s.small(s.n, 2 * s.n, bound=8, dtype=jnp.float8_e5m2), sums=False)
 
 
 @check("dtype", per_device=True)
 def booleans(s: Fixture) -> Sharded:
-    """three moves of booleans"""
+    """all_gather, all_to_all and ppermute of booleans"""
     return _sum_and_moves(s, s.small(s.n, WIDTH * s.n) > 0, sums=False)
 
 
