@@ -353,7 +353,7 @@ def shows_a_module_with_hlo_shardings(client):
 
 def shows_the_compile_cache(client):
     def program(scale, sharding=None):
-        constant = np.full(4096, scale, np.float32)
+        constant = np.full(4096, scale + ord(client.name[0]), np.float32)  # The clients share their cache.
         return xrt.Program.from_function(
             lambda x: x + constant[: x.size], like(constant, sharding or line("x"))
         )
@@ -427,8 +427,9 @@ def shows_training_in_steady_state_making_no_copy_and_no_compile(client):
 
 def shows_100_lengths_in_at_most_8_compiles(client):
     rows = xrt.Bounded(jax.ShapeDtypeStruct((5000, 3), np.int32, sharding=line("x")))
+    own = ord(client.name[0])  # The clients share their cache.
     program = xrt.DynamicProgram(
-        lambda x, shift, length: ((x + shift).T, x.sum(axis=0), length),
+        lambda x, shift, length: ((x + shift + own).T, x.sum(axis=0), length),
         rows,
         jax.ShapeDtypeStruct((), np.int32),
         out_shardings=line(),
@@ -441,7 +442,8 @@ def shows_100_lengths_in_at_most_8_compiles(client):
             values = np.arange(3 * length, dtype=np.int32).reshape(length, 3)
             outputs = client.execute_replicated(executable, [client.transfer_to_device(values, rows), shift])
             assert outputs[0].shape == (3, length)
-            for output, expected in zip(outputs, ((values + 9).T, values.sum(axis=0), length), strict=True):
+            wanted = (values + 9 + own).T, values.sum(axis=0), length
+            for output, expected in zip(outputs, wanted, strict=True):
                 np.testing.assert_array_equal(client.transfer_from_device(output), expected)
     assert moved["compiles"] == 8
 

@@ -1,7 +1,9 @@
 """Inspects the user's code in child processes, so that the driver starts no backend and holds no array."""
 
 import functools
+import os
 from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import Any, Self
 
 import jax
@@ -75,7 +77,7 @@ class Sandboxes:
             name, devices = f"the process that inspected {target}", max(devices, _FEWEST_DEVICES)
             child = Forked(name, f"{__name__}:serve", self._seconds, self._fork_server(server))
             self._running[target] = devices, child
-            child.ask((_Setup, "begin", devices, target, carried.PICKLED.get(target)))
+            child.ask((_Setup, "begin", Path.cwd(), devices, target, carried.PICKLED.get(target)))
         return self._running[target][1]
 
     def _fork_server(self, server: type) -> ForkServer:
@@ -97,7 +99,8 @@ class Sandboxes:
 
 
 class _Setup:
-    def begin(self, devices: int, target: str, pickled: bytes | None) -> None:
+    def begin(self, folder: Path, devices: int, target: str, pickled: bytes | None) -> None:
+        os.chdir(folder)  # A pipeline may have left the one that the fork server started in.
         jax.config.update("jax_num_cpu_devices", devices)
         if pickled:
             carried.PICKLED[target] = pickled
