@@ -45,15 +45,19 @@ def test_the_clients_stand_side_by_side(ran):
     assert all(unit in ran[1] for unit in ("calls/s", "images/s", "tokens/s"))
 
 
-def test_the_clients_count_alike(ran):
+def test_the_clients_count_alike_and_the_second_compiles_nothing(ran):
     pjrt, ifrt = (
         {
             key: value
             for key, value in metrics(ran[0], "llama_decode", client).items()
-            if "seconds" not in key[1]
+            if not key[1].endswith(("_seconds", "_page_faults"))
         }
         for client in ("pjrt", "ifrt")
     )
+    for host in (0, 1):
+        assert ifrt[host, "compiles"] == 0 < pjrt[host, "compiles"]
+        pjrt[host, "cache_hits"] += pjrt[host, "compiles"]
+        pjrt[host, "compiles"] = 0
     assert pjrt == ifrt
 
 
