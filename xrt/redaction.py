@@ -3,7 +3,7 @@
 import hashlib
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 HIDDEN = "<hidden>"
 _SHORTEST_SECRET = 8  # A shorter value would be found inside ordinary words.
@@ -61,9 +61,19 @@ def without_assigned_secrets(text: str) -> str:
 
 def redacted(message: str) -> str:
     """For text that xrt did not write all of, such as a traceback, or a URI in the wrong place."""
-    for secret in sorted(_given | _secrets_among(os.environ), key=len, reverse=True):
-        message = message.replace(secret, HIDDEN)
-    return _URI_KEYS.sub("://", message)
+    return redactor()(message)
+
+
+def redactor() -> Callable[[str], str]:
+    """Like `redacted`, but searches the environment only once for many messages."""
+    secrets = sorted(_given | _secrets_among(os.environ), key=len, reverse=True)
+
+    def redact(message: str) -> str:
+        for secret in secrets:
+            message = message.replace(secret, HIDDEN)
+        return _URI_KEYS.sub("://", message)
+
+    return redact
 
 
 def _secrets_among(variables: Mapping[str, str]) -> set[str]:

@@ -4,10 +4,12 @@ Each name is looked up when it is used, so a run on an attached cluster depends 
 """
 
 import contextlib
+import functools
 import os
 import pkgutil
 import re
 import site
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -17,6 +19,7 @@ import ray
 
 from xrt.config.environment import environment
 from xrt.errors import InputError
+from xrt.pod.deadline import Deadline
 from xrt.version import untested
 
 _ATTACHED = {
@@ -25,6 +28,7 @@ _ATTACHED = {
     "memory": "_common.utils:get_system_memory",
     "used": "_private.utils:get_used_memory",
 }
+_REGISTER_SECONDS, _POLL_SECONDS = 5, 0.02
 _TPU = "_private.accelerators.tpu"
 # A raylet waits for its dashboard agent, which spends a second importing modules that only serve jobs and
 # metrics. These words replace the agent's script. They start it with no modules, as in a minimal Ray.
@@ -112,7 +116,7 @@ class LocalNode:
         Ray's own list lacks a server that it gave up waiting for. Nor can one be found by its command line,
         which Linux shows some milliseconds late.
         """
-        start = _private("_private.services:start_ray_process")
+        start, get_node = (_private(f"_private.services:{at}") for at in ("start_ray_process", "get_node"))
 
         def noted(command: list[str], *arguments: Any, **more: Any) -> Any:
             if not options.get("include_dashboard"):
@@ -121,7 +125,10 @@ class LocalNode:
             return info
 
         params = _private("_private.parameter:RayParams")(**options)
-        with mock.patch("ray._private.services.start_ray_process", noted):
+        with (
+            mock.patch("ray._private.services.start_ray_process", noted),
+            mock.patch("ray._private.services.get_node", functools.partial(self._once_registered, get_node)),
+        ):
             # `spawn_reaper` ends the node even when this process is killed.
             self._node.__init__(params, head=head, shutdown_at_exit=False, spawn_reaper=True)
         # A job looks for its cluster here. Failing that, it takes any Ray that runs on this machine.
@@ -138,6 +145,13 @@ class LocalNode:
     def reap(self) -> None:
         if hasattr(self._node, "removal_lock"):
             self._node.kill_all_processes(check_alive=False, wait=True)
+
+    def _once_registered(self, get_node: Callable[[str, str], Any], address: str, node_id: str) -> Any:
+        """Ray looks for its new raylet only once a second. It still decides when to give up."""
+        client, limit = self._node.get_gcs_client(), Deadline(_REGISTER_SECONDS)
+        while limit.left and self.is_up and node_id not in (at.hex() for at in client.get_all_node_info()):
+            time.sleep(_POLL_SECONDS)
+        return get_node(address, node_id)
 
     def _start_quiet_server(self, **options: Any) -> None:
         if not options["include_dashboard"]:

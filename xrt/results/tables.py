@@ -1,12 +1,13 @@
 """The tables of a run. docs/results.md explains the columns."""
 
+import functools
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, fields
 from typing import Any
 
 import pyarrow as pa
 
-from xrt.redaction import redacted
+from xrt.redaction import redactor
 
 FORMAT_VERSION = 1
 
@@ -168,9 +169,10 @@ def make_table(name: str, rows: Iterable[Mapping[str, Any]], **shared: Any) -> p
     """`shared` holds the columns that are the same in every row. Columns left out are null."""
     whole = [{**shared, **row} for row in rows]
     for column in _QUOTING.intersection(SCHEMAS[name].names):
-        clean = {text: redacted(text) for text in {row.get(column) for row in whole} if text}
-        for row in whole if clean else ():
-            row[column] = clean.get(row.get(column), row.get(column))
+        if quoting := [row for row in whole if row.get(column)]:
+            redact = functools.cache(redactor())
+            for row in quoting:
+                row[column] = redact(row[column])
     return pa.Table.from_pylist(whole, schema=SCHEMAS[name])
 
 
