@@ -15,7 +15,8 @@ NO_COPY = 3  # A rate this far above memcpy's would not be a copy.
 
 
 def seconds_of(strategy: str, op: str) -> float:
-    params = {"strategy": strategy, "direction": op, "chunk_size": "16MiB", "runs": 3, "warmup": 1}
+    chunk_size = "16MiB" if strategy in ("pipelined", "chunked") else None
+    params = {"strategy": strategy, "direction": op, "chunk_size": chunk_size, "runs": 3, "warmup": 1}
     return float(
         np.median([at["seconds"] for at in measure("host_device", size=SIZE, devices=1, **params).timings])
     )

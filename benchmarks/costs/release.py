@@ -13,7 +13,7 @@ from costs.processes import run_xrt
 from costs.rows import print_times
 
 RELEASE = "4918575"
-ROUNDS = 5
+ROUNDS = 3
 SAMPLING = {"runs": 20, "warmup": 2}
 HOST_DEVICE = {
     "pod": {"hosts": 1, "devices_per_host": 1},
