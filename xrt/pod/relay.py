@@ -3,10 +3,8 @@
 A Ray worker must have the cluster's own versions of Python and Ray, and a newer JAX may need a newer Python.
 """
 
-import ctypes
 import multiprocessing
 import os
-import signal
 import threading
 import time
 import traceback
@@ -20,9 +18,8 @@ import ray
 from xrt.errors import InputError
 from xrt.pod import host_environment, probes
 from xrt.pod.worker import WATCH_GROUP, RayWorker
-from xrt.runtime.interpreter import Interpreter, unusable
+from xrt.runtime.interpreter import Interpreter, end_with_parent, unusable
 
-_PR_SET_PDEATHSIG = 1
 _LOOK_SECONDS = 0.1
 _GRACE_SECONDS = 1
 
@@ -85,7 +82,7 @@ class Relay:
 
 def serve(calls: Connection, pulses: Connection) -> None:
     # A process that holds the GIL would never see its pipe close, and would keep the chips.
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
+    end_with_parent()
     from xrt.pod.host import Host
 
     host = Host(*calls.recv())

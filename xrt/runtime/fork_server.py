@@ -1,7 +1,6 @@
 """Forks child processes from one that has already imported JAX, which saves each of them over a second."""
 
 import contextlib
-import ctypes
 import gc
 import importlib
 import multiprocessing
@@ -16,9 +15,7 @@ from multiprocessing.connection import Connection
 from typing import IO, NoReturn
 
 from xrt.runtime.child import Answerer, Child, NoAnswerError
-from xrt.runtime.interpreter import Interpreter
-
-_PR_SET_PDEATHSIG = 1
+from xrt.runtime.interpreter import Interpreter, end_with_parent
 
 
 class ForkServer(Child):
@@ -80,7 +77,7 @@ def _fork(pipe: Connection, serve: str) -> int:
 
 def _run(serve: str, descriptor: int, log: int) -> NoReturn:
     try:
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
+        end_with_parent()
         for stream in (sys.stdout, sys.stderr):
             os.dup2(log, stream.fileno())
         os.set_inheritable(descriptor, False)  # A process that it starts would hold the pipe open.

@@ -1,7 +1,9 @@
 """Starts a Python process that serves on pipes, under `pod.python` and `pod.env` where those are set."""
 
+import ctypes
 import os
 import pkgutil
+import signal
 import subprocess
 import sys
 import sysconfig
@@ -15,6 +17,7 @@ from typing import Any
 from xrt.config.shipped import PACKAGE, code_digest
 from xrt.errors import InputError
 
+_PR_SET_PDEATHSIG = 1
 _INSTALLED = {"site-packages", "dist-packages"}
 
 
@@ -69,6 +72,11 @@ def unusable(interpreter: Interpreter, last_words: str) -> str:
         f"{interpreter.python} cannot run xrt: {last_words}. "
         "It needs Python 3.11 or later, with this same xrt installed"
     )
+
+
+def end_with_parent() -> None:
+    """Has the kernel kill this process when its parent dies."""
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
 
 
 def begin(serve: str, descriptors: Sequence[int], digest: str | None) -> None:
